@@ -1,0 +1,75 @@
+# cython: language_level=3, auto_pickle=False, autotestdict=False, cdivision=True
+# cython: boundscheck=False, wraparound=False, annotation_typing=False
+"""The path of a request, from the caller's arrays to Triton and back.
+
+Structs are shared with Triton's threads and have locks. Classes are guarded by the GIL.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
+from cpython.contextvars cimport PyContext_Enter, PyContext_Exit
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdio cimport snprintf
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy, strcmp, strlen
+from posix.dlfcn cimport dlsym
+from posix.mman cimport (
+    MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, munmap
+)
+from posix.stdlib cimport posix_memalign
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.unistd cimport close
+
+import asyncio
+import contextvars
+import json
+import numbers
+import os
+import traceback
+from collections.abc import Mapping
+
+import numpy as np
+
+from asynctriton.errors import (
+    InternalError,
+    InvalidArgumentError,
+    NotFoundError,
+    RequestCancelledError,
+    TritonError,
+    UnavailableError,
+    UnsupportedError,
+    error_for,
+    shorten,
+    suggest,
+)
+from asynctriton.spec import datatype_of, dtype_of
+from asynctriton.values import to_array
+
+cnp.import_array()
+
+include "system.pxi"      # locks, atomics, clocks and leak counters
+include "triton.pxi"      # Triton's function table and errors
+include "pool.pxi"        # memory in size classes
+include "signature.pxi"   # what a model takes and gives
+include "payload.pxi"     # values to tensors' bytes, and back
+include "parameters.pxi"  # typed parameters, both ways
+
+# The caller's side
+include "mailbox.pxi"     # Triton's threads to the event loop
+include "admission.pxi"   # the bound on requests in flight
+include "record.pxi"      # a response, copied out of Triton
+include "flight.pxi"      # a request, as Triton's callbacks see it
+include "response.pxi"    # a response, as the caller sees it
+include "options.pxi"     # a request's keywords
+include "call.pxi"        # a request, as the caller sees it
+include "stream.pxi"      # a call's responses, one at a time
+include "dispatcher.pxi"  # all the calls of one server
+
+# The model's side
+include "job.pxi"         # a request, as a model sees it
+include "batch.pxi"       # many jobs to one set of arrays, and back
+include "backend.pxi"     # the entry points that Triton calls

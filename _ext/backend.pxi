@@ -1,0 +1,195 @@
+# This extension is also a Triton backend: the core opens it through a link, finds it already
+# loaded, and calls the functions below on its own threads.
+
+cdef extern from * nogil:
+    """
+    extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *);
+    extern void *__dso_handle;
+    static __thread int has_thread_state;
+
+    static void drop_thread_state(void *state) {
+        PyEval_RestoreThread(state);
+        PyGILState_Release(PyGILState_UNLOCKED);
+    }
+
+    /* Makes this thread's Python state last as long as the thread, instead of one for each batch. */
+    static void keep_thread_state(void) {
+        if (has_thread_state) return;
+        has_thread_state = 1;
+        PyGILState_Ensure();
+        __cxa_thread_atexit_impl(drop_thread_state, PyEval_SaveThread(), &__dso_handle);
+    }
+    """
+    void keep_thread_state()
+
+cdef object load_model
+
+
+def set_loader(loader):
+    """Names the function that turns `(name, version, folder, config)` into a loaded model."""
+    global load_model
+    load_model = loader
+
+
+@cython.final
+cdef class Instance:
+    cdef ModelInstance* handle  # Triton's. NULL once finalised, which open jobs can outlive.
+    cdef object model
+    cdef Signature signature
+    cdef object executor
+    cdef object execute
+
+
+cdef dict read_config(Model* model):
+    cdef Message* message
+    cdef const char* text
+    cdef size_t size
+    check(backend.ModelConfig(model, 1, &message))
+    try:
+        check(triton.MessageSerializeToJson(message, &text, &size))
+        return json.loads(text[:size])
+    finally:
+        triton.MessageDelete(message)
+
+
+cdef int write_config(Model* model, dict config) except -1:
+    cdef bytes text = json.dumps(config).encode()
+    cdef Message* message
+    check(triton.MessageNewFromSerializedJson(&message, text, len(text)))
+    try:
+        return check(backend.ModelSetConfig(model, 1, message))
+    finally:
+        triton.MessageDelete(message)
+
+
+cdef Error* lifecycle_error(error, Model* model) noexcept:
+    cdef const char* name
+    backend.ModelName(model, &name)
+    return to_triton_error(error, f"model {text_of(name)!r}")
+
+
+cdef public Error* TRITONBACKEND_GetBackendAttribute(void* owner, void* attributes) noexcept nogil:
+    # Otherwise a model with no instance group gets GPU instances wherever there is a GPU.
+    return backend.BackendAttributeAddPreferredInstanceGroup(attributes, INSTANCE_CPU, 1, NULL, 0)
+
+
+cdef public Error* TRITONBACKEND_ModelInitialize(Model* model) noexcept with gil:
+    cdef const char* name
+    cdef const char* folder
+    cdef uint64_t version
+    cdef int artifact
+    backend.ModelName(model, &name)
+    backend.ModelVersion(model, &version)
+    backend.ModelRepository(model, &artifact, &folder)
+    try:
+        loaded = load_model(text_of(name), version, os.fsdecode(<bytes>folder), read_config(model))
+        # Triton finalises a model even when this fails, so it owns the reference from here.
+        Py_INCREF(loaded)
+        backend.ModelSetState(model, <void*>loaded)
+        live.models += 1
+        completed = loaded.complete_config()
+        if completed is not None:
+            write_config(model, completed)
+            loaded.config = read_config(model)
+    except BaseException as error:
+        return lifecycle_error(error, model)
+    return NULL
+
+
+cdef public Error* TRITONBACKEND_ModelFinalize(Model* model) noexcept with gil:
+    cdef void* state = NULL
+    backend.ModelState(model, &state)
+    if not state:
+        return NULL
+    loaded = <object>state
+    Py_DECREF(loaded)
+    try:
+        loaded.close()
+    except BaseException as error:
+        return lifecycle_error(error, model)
+    finally:
+        loaded = None
+        live.models -= 1
+    return NULL
+
+
+cdef public Error* TRITONBACKEND_ModelInstanceInitialize(ModelInstance* handle) noexcept with gil:
+    cdef Model* model
+    cdef void* state
+    cdef const char* name
+    cdef int kind
+    cdef int32_t device
+    backend.ModelInstanceModel(handle, &model)
+    backend.ModelState(model, &state)
+    backend.ModelInstanceName(handle, &name)
+    backend.ModelInstanceKind(handle, &kind)
+    backend.ModelInstanceDeviceId(handle, &device)
+    cdef Instance instance = Instance.__new__(Instance)
+    try:
+        instance.handle = handle
+        instance.model = <object>state
+        instance.signature = instance.model.signature
+        instance.executor = instance.model.create_instance(
+            text_of(name), ("AUTO", "CPU", "GPU", "MODEL")[kind], device
+        )
+        instance.execute = instance.executor.execute
+    except BaseException as error:
+        return lifecycle_error(error, model)
+    Py_INCREF(instance)
+    live.instances += 1
+    return backend.ModelInstanceSetState(handle, <void*>instance)
+
+
+cdef public Error* TRITONBACKEND_ModelInstanceFinalize(ModelInstance* handle) noexcept with gil:
+    cdef Model* model
+    cdef void* state = NULL
+    backend.ModelInstanceState(handle, &state)
+    if not state:
+        return NULL
+    cdef Instance instance = <Instance>state
+    Py_DECREF(instance)
+    instance.handle = NULL
+    try:
+        instance.executor.close()
+    except BaseException as error:
+        backend.ModelInstanceModel(handle, &model)
+        return lifecycle_error(error, model)
+    finally:
+        instance.model = instance.executor = instance.execute = None
+        live.instances -= 1
+    return NULL
+
+
+cdef public Error* TRITONBACKEND_ModelInstanceExecute(
+    ModelInstance* handle, Request** requests, uint32_t count
+) noexcept nogil:
+    cdef void* state
+    keep_thread_state()
+    backend.ModelInstanceState(handle, &state)
+    with gil:
+        execute(<Instance>state, requests, count)
+    return NULL
+
+
+cdef int execute(Instance instance, Request** requests, uint32_t count) except -1:
+    cdef Execution execution = Execution.__new__(Execution)
+    cdef Job job
+    cdef list jobs = []
+    cdef uint32_t index
+    execution.instance = instance
+    execution.started = now_ns()
+    for index in range(count):
+        job = Job.__new__(Job)
+        try:
+            job.open(requests[index], execution)
+        except TritonError as error:
+            job.fail(error)
+            continue
+        execution.rows += job.rows
+        jobs.append(job)
+    try:
+        instance.execute(jobs)
+    except BaseException as error:
+        for job in jobs:
+            job.fail(error)
+    return 0

@@ -1,0 +1,189 @@
+cdef struct InputView:
+    Input* handle
+    const char* name
+    int datatype
+    const int64_t* shape
+    uint32_t rank
+    uint64_t size
+    uint32_t chunks
+
+
+cdef inline void describe(InputView* input) noexcept nogil:
+    backend.InputProperties(
+        input.handle, &input.name, &input.datatype, &input.shape, &input.rank, &input.size, &input.chunks
+    )
+
+
+cdef bint find_input(Request* request, const char* name, InputView* input) noexcept nogil:
+    if not succeeds(backend.RequestInput(request, name, &input.handle)):
+        return False
+    describe(input)
+    return True
+
+
+cdef int64_t first_length(Request* request, Signature signature) noexcept:
+    cdef InputView input
+    cdef Port port
+    for port in signature.input_ports:
+        if port.has_rows and find_input(request, PyBytes_AS_STRING(port.encoded_name), &input) and input.rank:
+            return input.shape[0]
+    return 1
+
+
+cdef object batching_key(Job job):
+    """Equal for jobs that one call can serve: the same inputs, shapes of rows and parameters."""
+    cdef InputView input
+    cdef Port port
+    cdef list key = []
+    for port in job.signature.input_ports:
+        if find_input(job.request, PyBytes_AS_STRING(port.encoded_name), &input):
+            key.append((<const char*>input.shape)[sizeof(int64_t):input.rank * sizeof(int64_t)])
+        else:
+            key.append(None)
+    if job._parameters:
+        key.append(repr(sorted(job._parameters.items())))  # Unlike ==, it tells 1 from 1.0 and True.
+    return tuple(key)
+
+
+def split_into_groups(list jobs):
+    if len(jobs) == 1:
+        return [jobs]
+    cdef dict groups = {}
+    cdef Job job
+    for job in jobs:
+        if job.request:
+            (<list>groups.setdefault(batching_key(job), [])).append(job)
+    return list(groups.values())
+
+
+cpdef dict gather(list jobs):
+    """Copies the inputs of a group of jobs into one array each, which the model then owns."""
+    cdef Job job, head = jobs[0]
+    for job in jobs:
+        if not job.request:
+            raise RequestCancelledError("the request has already ended")
+    cdef dict arrays = {}
+    cdef uint32_t index, count
+    cdef InputView input
+    cdef Port port
+    for job in jobs:
+        job.is_reading = True
+    try:
+        backend.RequestInputCount(head.request, &count)
+        for index in range(count):
+            backend.RequestInputByIndex(head.request, index, &input.handle)
+            describe(&input)
+            # The sequence batcher's control inputs have no port.
+            port = find_port(head.signature.input_ports, input.name, index)
+            name = text_of(input.name) if port is None else port.name
+            arrays[name] = gather_input(jobs, port, name, &input)
+    finally:
+        for job in jobs:
+            job.is_reading = False
+    return arrays
+
+
+cdef object gather_input(list jobs, Port port, str name, InputView* head):
+    cdef int64_t shape[MAX_RANK]
+    cdef InputView input
+    cdef size_t size = head.size
+    cdef Py_ssize_t index
+    memcpy(shape, head.shape, min(head.rank, <uint32_t>MAX_RANK) * sizeof(int64_t))
+    for index in range(1, len(jobs)):
+        if not find_input((<Job?>jobs[index]).request, head.name, &input):
+            raise InvalidArgumentError(f"only some requests of the group have the input {name!r}")
+        shape[0] += input.shape[0]
+        size += input.size
+
+    cdef Buffer buffer = new_buffer(size)
+    cdef char* cursor = copy_input(buffer.block.data, head)
+    for index in range(1, len(jobs)):
+        find_input((<Job>jobs[index]).request, head.name, &input)
+        cursor = copy_input(cursor, &input)
+    cdef bint is_text = port is not None and port.is_text
+    cdef cnp.ndarray array = to_numpy(
+        port, name, head.datatype, shape, head.rank, buffer, buffer.block.data, size, is_text
+    )
+    return array.item() if head.datatype == TYPE_BYTES and array.ndim == 0 else array
+
+
+cdef char* copy_input(char* cursor, InputView* input) except NULL:
+    cdef const void* data
+    cdef uint64_t size
+    cdef int memory
+    cdef int64_t device
+    cdef uint32_t chunk
+    for chunk in range(input.chunks):
+        memory, device = MEMORY_CPU, 0
+        check(backend.InputBuffer(input.handle, chunk, &data, &size, &memory, &device))
+        if memory == MEMORY_GPU:
+            raise UnsupportedError(f"input {text_of(input.name)!r} is in GPU memory")
+        copy_bytes(cursor, data, size)
+        cursor += size
+    return cursor
+
+
+cdef list model_outputs(Signature signature, outputs):
+    try:
+        return signature.read_outputs(outputs)
+    except InvalidArgumentError as error:
+        raise InternalError(str(error)) from None  # The fault is the model's, not the caller's.
+
+
+cdef int fill_reply(Reply* reply, list payloads, list wanted, list parameters) except -1:
+    cdef Payload payload
+    cdef void* output
+    cdef void* data
+    cdef int memory
+    cdef int64_t device
+    cdef list copies = []
+    for payload in payloads:
+        if wanted is not None and payload.port.name not in wanted:
+            continue
+        memory, device = MEMORY_CPU, 0
+        check(backend.ResponseOutput(
+            reply, &output, payload.port.encoded_name, payload.datatype, payload.shape, payload.rank
+        ))
+        check(backend.OutputBuffer(output, &data, payload.size, &memory, &device))
+        payload.destination = data
+        copies.append(payload)
+    if parameters is not None:
+        set_parameters(
+            reply,
+            ParameterSetters(
+                backend.ResponseSetStringParameter, backend.ResponseSetIntParameter,
+                backend.ResponseSetBoolParameter, backend.ResponseSetDoubleParameter,
+            ),
+            parameters,
+        )
+    # Last, because this may release the GIL, and the allocator needs the job to be open.
+    for payload in copies:
+        copy_bytes(payload.destination, payload.data, payload.size)
+    return 0
+
+
+def scatter(list jobs, outputs):
+    """Checks a group's outputs, then answers each job with its own rows."""
+    cdef Job job = jobs[0]
+    cdef list payloads = model_outputs(job.signature, outputs)
+    cdef Payload payload
+    cdef int64_t rows = 0
+    for job in jobs:
+        rows += job.rows
+    for payload in payloads:
+        if payload.port.has_rows and (payload.rank == 0 or payload.shape[0] != rows):
+            raise InternalError(
+                f"{payload.port.label}: expected {rows} rows, as in the inputs, got {payload.shape[0]}"
+            )
+    if len(jobs) == 1:
+        job.respond(payloads, True)
+        return
+    for payload in payloads:
+        payload.size = 0
+    for job in jobs:
+        for payload in payloads:
+            payload.advance(job.rows)
+        try:
+            job.respond(payloads, True)
+        except TritonError as error:
+            job.fail(error)

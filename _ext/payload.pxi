@@ -1,0 +1,211 @@
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_NewFromDescr(
+        type, cnp.dtype, int rank, const cnp.npy_intp* shape, void* strides, void* data, int flags, void*
+    )
+    bint PyArray_CheckExact(object)
+
+cdef enum:
+    LENGTH_PREFIX = 4  # Each element of a BYTES tensor follows its length.
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(256)
+cdef class Payload:
+    """A checked value, laid out as Triton reads it."""
+
+    cdef Port port
+    cdef object owner  # Keeps the bytes alive: the caller's array, or a Buffer.
+    cdef const char* data
+    cdef size_t size
+    cdef int datatype
+    cdef int rank
+    cdef int64_t shape[MAX_RANK]
+    cdef void* destination  # Where a model's output is about to be copied.
+
+    cdef int set_shape(self, const int64_t* shape, int rank) except -1:
+        cdef Port port = self.port
+        cdef int axis
+        self.rank = rank
+        for axis in range(rank):
+            self.shape[axis] = shape[axis]
+        if not port.is_checked:
+            return 0
+        # A scalar fills any tensor of one element, and a scalar port's last axis is optional.
+        if rank == 0 or (port.is_scalar and rank == port.rank - 1):
+            for axis in range(rank, port.rank):
+                self.shape[axis] = 1
+            self.rank = port.rank
+        if not port.accepts(self.shape, self.rank):
+            raise port.shape_error(shape_tuple(shape, rank))
+        return 0
+
+    cdef int hold(self, Buffer buffer, size_t size) except -1:
+        self.owner = buffer
+        self.data = buffer.block.data
+        self.size = size
+        return 0
+
+    cdef int advance(self, int64_t rows) except -1:
+        """Moves past the bytes that it covers, to cover the next `rows` rows of the same tensor."""
+        cdef int64_t count = rows
+        cdef int axis
+        for axis in range(1, self.rank):
+            count *= self.shape[axis]
+        self.shape[0] = rows
+        self.data += self.size
+        self.size = 0
+        if self.datatype != TYPE_BYTES:
+            self.size = count * numpy_dtype(self.datatype).itemsize
+            return 0
+        for _ in range(count):
+            self.size += LENGTH_PREFIX + <size_t>length_at(self.data + self.size)
+        return 0
+
+
+cdef Payload to_payload(Port port, value, bint snapshot):
+    """Borrows the value's memory where it can. With `snapshot`, only if nobody can write to it."""
+    cdef Payload payload = Payload.__new__(Payload)
+    cdef cnp.ndarray array
+    cdef cnp.dtype dtype = port.dtype
+    payload.port = port
+    payload.datatype = port.datatype
+    if PyArray_CheckExact(value) and <void*>cnp.PyArray_DESCR(<cnp.ndarray>value) == <void*>dtype:
+        array = <cnp.ndarray>value
+    else:
+        if not port.is_checked and isinstance(value, cnp.ndarray):
+            payload.datatype = datatype_of(value.dtype)
+            dtype = numpy_dtype(payload.datatype)
+        array = to_array(value, dtype, port.label)
+    payload.set_shape(<int64_t*>cnp.PyArray_DIMS(array), cnp.PyArray_NDIM(array))
+
+    cdef size_t size = cnp.PyArray_NBYTES(array)
+    if payload.datatype == TYPE_BYTES:
+        encode_strings(payload, array)
+    elif cnp.PyArray_ISCARRAY_RO(array) and not (snapshot and may_change(array)):
+        payload.owner = array
+        payload.data = <char*>cnp.PyArray_DATA(array)
+        payload.size = size
+    else:
+        payload.hold(new_buffer(size), size)
+        cnp.PyArray_CopyInto(
+            view(payload.owner, payload.data, dtype, <int64_t*>cnp.PyArray_DIMS(array), array.ndim),
+            array,
+        )
+    return payload
+
+
+cdef bint may_change(array) except -1:
+    # A read-only view can still be written through its base.
+    while isinstance(array, cnp.ndarray):
+        if cnp.PyArray_ISWRITEABLE(<cnp.ndarray>array):
+            return True
+        array = array.base
+    return array is not None and not isinstance(array, bytes)
+
+
+cdef inline const char* string_at(Port port, PyObject* item, Py_ssize_t* size) except NULL:
+    if isinstance(<object>item, bytes):
+        size[0] = PyBytes_GET_SIZE(<object>item)
+        return PyBytes_AS_STRING(<object>item)
+    if not isinstance(<object>item, str):
+        raise InvalidArgumentError(f"{port.label}: expected str or bytes, got {shorten(<object>item)}")
+    try:
+        return PyUnicode_AsUTF8AndSize(<object>item, size)
+    except UnicodeEncodeError as error:
+        raise InvalidArgumentError(f"{port.label}: {error}") from None
+
+
+cdef int encode_strings(Payload payload, cnp.ndarray array) except -1:
+    array = cnp.PyArray_GETCONTIGUOUS(array)
+    # No Python code runs between the two passes, so the elements can't change.
+    cdef PyObject** items = <PyObject**>cnp.PyArray_DATA(array)
+    cdef Py_ssize_t index, length, count = cnp.PyArray_SIZE(array)
+    cdef size_t size = 0
+    for index in range(count):
+        string_at(payload.port, items[index], &length)
+        if length > 0xFFFF_FFFF:
+            raise InvalidArgumentError(f"{payload.port.label}: a string is over Triton's limit of 4 GiB")
+        size += LENGTH_PREFIX + length
+    payload.hold(new_buffer(size), size)
+
+    cdef char* cursor = <char*>payload.data
+    cdef const char* string
+    cdef uint32_t prefix
+    for index in range(count):
+        string = string_at(payload.port, items[index], &length)
+        prefix = length
+        memcpy(cursor, &prefix, LENGTH_PREFIX)
+        memcpy(cursor + LENGTH_PREFIX, string, length)
+        cursor += LENGTH_PREFIX + length
+    return 0
+
+
+cdef inline uint32_t length_at(const char* cursor) noexcept nogil:
+    cdef uint32_t length
+    memcpy(&length, cursor, LENGTH_PREFIX)
+    return length
+
+
+cdef bint strings_fill(const char* data, size_t size, int64_t count) noexcept nogil:
+    cdef size_t offset = 0
+    while count and offset + LENGTH_PREFIX <= size:
+        offset += LENGTH_PREFIX + <size_t>length_at(data + offset)
+        count -= 1
+    return count == 0 and offset == size
+
+
+cdef cnp.ndarray decode_strings(const char* cursor, const int64_t* shape, int rank, bint as_text):
+    cdef cnp.ndarray array = cnp.PyArray_SimpleNew(rank, <cnp.npy_intp*>shape, cnp.NPY_OBJECT)
+    cdef PyObject** items = <PyObject**>cnp.PyArray_DATA(array)
+    cdef Py_ssize_t index, length
+    for index in range(cnp.PyArray_SIZE(array)):
+        length = length_at(cursor)
+        cursor += LENGTH_PREFIX
+        if as_text:
+            item = <object>PyUnicode_DecodeUTF8(cursor, length, NULL)
+        else:
+            item = PyBytes_FromStringAndSize(cursor, length)
+        cursor += length
+        Py_INCREF(item)
+        Py_XDECREF(items[index])
+        items[index] = <PyObject*>item
+    return array
+
+
+cdef inline cnp.ndarray view(owner, const char* data, cnp.dtype dtype, const int64_t* shape, int rank):
+    Py_INCREF(dtype)  # The array steals a reference.
+    cdef cnp.ndarray array = <cnp.ndarray>PyArray_NewFromDescr(
+        <type>cnp.ndarray, dtype, rank, <cnp.npy_intp*>shape, NULL, <void*>data, cnp.NPY_ARRAY_CARRAY, NULL
+    )
+    cnp.set_array_base(array, owner)
+    return array
+
+
+cdef cnp.ndarray to_numpy(
+    Port port, str name, int datatype, const int64_t* shape, int64_t rank,
+    Buffer buffer, const char* data, size_t size, bint as_text,
+):
+    """An array over a tensor that came from Triton, whose shape is not to be trusted."""
+    cdef cnp.dtype dtype = numpy_dtype(datatype)
+    cdef int64_t axis, expected, count = 1
+    cdef bint fills = rank <= MAX_RANK
+    for axis in range(rank):
+        fills &= shape[axis] >= 0 and not product_overflows(count, shape[axis], &count)
+    if datatype == TYPE_BYTES:
+        fills = fills and strings_fill(data, size, count)
+    else:
+        fills &= not product_overflows(count, dtype.itemsize, &expected) and <size_t>expected == size
+    if not fills:
+        raise InternalError(
+            f"{name if port is None else port.label} came with {size} bytes, which don't fill its "
+            f"shape {shape_tuple(shape, rank)} of {'strings' if datatype == TYPE_BYTES else dtype}"
+        )
+    if port is not None and port.is_scalar and rank == port.rank and shape[rank - 1] == 1:
+        rank -= 1
+    if datatype != TYPE_BYTES:
+        return view(buffer, data, dtype, shape, rank)
+    try:
+        return decode_strings(data, shape, rank, as_text)
+    except UnicodeDecodeError as error:
+        raise InvalidArgumentError(f"{port.label}: expected UTF-8 text, but {error}") from None

@@ -1,0 +1,131 @@
+# A live Triton response pins its model, so the callback copies what it says into a record, which
+# fills one pool block, and deletes it.
+
+cdef enum:
+    INLINE_UP_TO = 256  # Smaller outputs move into the record, so that their block is reused hot.
+
+cdef struct RecordedOutput:
+    const char* name
+    const int64_t* shape
+    uint64_t rank
+    int datatype
+    const char* data
+    size_t size
+    Block* block        # One reference, the record's. NULL when the data is inline.
+
+cdef struct RecordedParameter:
+    const char* name
+    int kind
+    const void* value
+
+cdef struct Record:
+    Event event
+    Block* block        # Where the record lies.
+    Error* error        # The record's, until it is taken.
+    int64_t version
+    int64_t weight      # The memory that it holds.
+    uint32_t output_count
+    uint32_t parameter_count
+    RecordedOutput* outputs
+    RecordedParameter* parameters
+
+
+cdef inline size_t padded(size_t size) noexcept nogil:
+    return (size + 15) & ~<size_t>15
+
+
+cdef inline const void* stash(char** cursor, const void* source, size_t size) noexcept nogil:
+    cdef char* place = cursor[0]
+    if size:
+        memcpy(place, source, size)
+    cursor[0] += padded(size)
+    return place
+
+
+cdef void read_output(Reply* reply, uint32_t index, RecordedOutput* output) noexcept nogil:
+    cdef int memory
+    cdef int64_t device
+    triton.InferenceResponseOutput(
+        reply, index, &output.name, &output.datatype, &output.shape, &output.rank,
+        <const void**>&output.data, &output.size, &memory, &device, <void**>&output.block,
+    )
+    if not output.data:
+        output.size = 0  # The backend never asked for a buffer.
+    if output.size <= INLINE_UP_TO:
+        output.block = NULL
+
+
+cdef void read_parameter(Reply* reply, uint32_t index, RecordedParameter* parameter) noexcept nogil:
+    triton.InferenceResponseParameter(reply, index, &parameter.name, &parameter.kind, &parameter.value)
+
+
+cdef size_t record_size(Reply* reply, uint32_t output_count, uint32_t parameter_count) noexcept nogil:
+    cdef RecordedOutput output
+    cdef RecordedParameter parameter
+    cdef uint32_t index
+    cdef size_t size = padded(
+        sizeof(Record) + output_count * sizeof(output) + parameter_count * sizeof(parameter)
+    )
+    for index in range(output_count):
+        read_output(reply, index, &output)
+        size += padded(strlen(output.name) + 1) + padded(output.rank * sizeof(int64_t))
+        if not output.block:
+            size += padded(output.size)
+    for index in range(parameter_count):
+        read_parameter(reply, index, &parameter)
+        size += padded(strlen(parameter.name) + 1) + padded(parameter_size(parameter.kind, parameter.value))
+    return size
+
+
+cdef Record* create_record(Reply* reply) noexcept nogil:
+    """NULL when there is no memory."""
+    cdef uint32_t index, output_count = 0, parameter_count = 0
+    cdef Error* error = triton.InferenceResponseError(reply)
+    if not error:
+        triton.InferenceResponseOutputCount(reply, &output_count)
+        triton.InferenceResponseParameterCount(reply, &parameter_count)
+    cdef Block* block = take_block(&host_arena, record_size(reply, output_count, parameter_count))
+    if not block:
+        succeeds(error)
+        return NULL
+
+    cdef Record* record = <Record*>block.data
+    cdef const char* model
+    triton.InferenceResponseModel(reply, &model, &record.version)
+    record.event.kind = RESPONDED
+    record.block = block
+    record.error = error
+    record.weight = block.capacity + sizeof(Block)
+    record.output_count = output_count
+    record.parameter_count = parameter_count
+    record.outputs = <RecordedOutput*>(record + 1)
+    record.parameters = <RecordedParameter*>(record.outputs + output_count)
+    cdef char* cursor = block.data + padded(<char*>(record.parameters + parameter_count) - block.data)
+
+    cdef RecordedOutput* output
+    for index in range(output_count):
+        output = &record.outputs[index]
+        read_output(reply, index, output)
+        output.name = <const char*>stash(&cursor, output.name, strlen(output.name) + 1)
+        output.shape = <const int64_t*>stash(&cursor, output.shape, output.rank * sizeof(int64_t))
+        if output.block:
+            add_atomically(&output.block.references, 1)
+            record.weight += output.block.capacity
+        else:
+            output.data = <const char*>stash(&cursor, output.data, output.size)
+
+    cdef RecordedParameter* parameter
+    for index in range(parameter_count):
+        parameter = &record.parameters[index]
+        read_parameter(reply, index, parameter)
+        parameter.name = <const char*>stash(&cursor, parameter.name, strlen(parameter.name) + 1)
+        parameter.value = stash(&cursor, parameter.value, parameter_size(parameter.kind, parameter.value))
+    return record
+
+
+cdef void release_record(Record* record) noexcept nogil:
+    cdef uint32_t index
+    succeeds(record.error)
+    for index in range(record.output_count):
+        release_block(record.outputs[index].block)
+    release_block(record.block)
