@@ -93,3 +93,14 @@ def suggest(name: object, known: Iterable[str]) -> str:
     if not names:
         return "there are none"
     return f"expected one of {', '.join(map(repr, names[:20]))}{', ...' * (len(names) > 20)}"
+
+
+def check_number(name: str, value: object, *, least: int = 0, whole: bool = True) -> None:
+    """Refuses a setting that is not a finite number from `least` up."""
+    if isinstance(value, bool) or not (
+        isinstance(value, int | float)
+        and (isinstance(value, int) or not whole)
+        and least <= value < 2**63
+    ):
+        kind = "an integer" if whole else "a number"
+        raise InvalidArgumentError(f"{name}: expected {kind} from {least} up, got {shorten(value)}")

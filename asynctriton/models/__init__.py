@@ -1,0 +1,1 @@
+"""What runs inside our backend, under Triton's schedulers."""

@@ -1,0 +1,65 @@
+"""What the server hands its models, so that they can call other models."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Iterator, Mapping
+from typing import Any
+
+from .. import _native
+from .._native import Response, Stream
+from ..errors import InvalidArgumentError
+
+
+class Host:
+    """These calls skip admission, and take `Server.infer`'s keywords."""
+
+    def __init__(self, dispatcher: _native.Dispatcher) -> None:
+        self.dispatcher = dispatcher
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread: threading.Thread | None = None
+
+    def call(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> _native.Call:
+        call = self.dispatcher.call(model, inputs, **keywords)
+        call.is_internal = True
+        return call
+
+    def blocking_infer(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> Response:
+        return self.block_on(self.call(model, inputs, **keywords))
+
+    def blocking_stream(
+        self, model: str, inputs: Mapping[str, Any], **keywords: Any
+    ) -> Iterator[Response]:
+        stream = Stream(self.call(model, inputs, **keywords))
+        while (response := self.block_on(anext(stream, None))) is not None:
+            yield response
+
+    def block_on[T](
+        self, awaitable: Awaitable[T], loop: asyncio.AbstractEventLoop | None = None
+    ) -> T:
+        """Waits on our own loop by default, which works whatever the caller's loop is doing."""
+        if asyncio._get_running_loop():
+            raise InvalidArgumentError("this call would block the event loop: await its async form")
+
+        async def wait() -> T:
+            return await awaitable
+
+        return asyncio.run_coroutine_threadsafe(wait(), loop or self.loop).result()
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """A loop on a thread of its own, started on first use."""
+        with self._lock:
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                self._thread = threading.Thread(
+                    target=self._loop.run_forever, name="asynctriton-models", daemon=True
+                )
+                self._thread.start()
+            return self._loop
+
+    def close(self) -> None:
+        if self._loop and self._thread:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()

@@ -1,0 +1,31 @@
+"""The memory that outputs lie in."""
+
+from dataclasses import dataclass
+
+from . import _native
+
+
+@dataclass(frozen=True, slots=True)
+class PoolStats:
+    in_use: int
+    """Bytes that arrays and running requests hold."""
+    cached: int
+    """Bytes kept for reuse."""
+    peak: int
+    """The most that `in_use` has been since the server started."""
+    hits: int
+    """Blocks taken from the cache."""
+    misses: int
+    """Blocks taken from the system."""
+
+
+class Pool:
+    """Blocks in size classes, which are reused as soon as the last array on one is dropped."""
+
+    def stats(self) -> dict[str, PoolStats]:
+        """The figures for each kind of memory that has been used, by device name."""
+        return {device: PoolStats(**stats) for device, stats in _native.pool_stats().items()}
+
+    def trim(self) -> None:
+        """Gives all cached memory back to the system."""
+        _native.trim_pool(0)
