@@ -1,0 +1,38 @@
+# `make test` and `make demo` do all their own set-up. PYTHON picks another interpreter.
+PYTHON ?= python$(shell cat .python-version)
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet
+BUILD_INPUTS = pyproject.toml setup.py $(wildcard _ext/*.*)
+EXTRAS = onnx,text,llm,vision,score,ray,web,cuda,telemetry
+
+.PHONY: test test-core demo lint
+
+test: $(VENV)/all-installed
+	$(BIN)/python -m pytest $(ARGS)
+
+# Needs no extra, so it also runs on a Python that onnxruntime has no build for.
+test-core: $(VENV)/core-installed
+	$(INSTALL) --group test-core
+	$(BIN)/python -m pytest tests/core tests/models $(ARGS)
+
+demo: $(VENV)/core-installed
+	$(INSTALL) --editable ".[text]"
+	$(BIN)/python examples/similar_sentences.py
+
+lint: $(VENV)/all-installed
+	$(INSTALL) --group lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/core-installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/all-installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(INSTALL) --editable ".[$(EXTRAS)]" --group test
+	touch $@
