@@ -64,6 +64,7 @@ include "admission.pxi"   # the bound on requests in flight
 include "record.pxi"      # a response, copied out of Triton
 include "flight.pxi"      # a request, as Triton's callbacks see it
 include "response.pxi"    # a response, as the caller sees it
+include "awaitable.pxi"   # how a task waits for one
 include "options.pxi"     # a request's keywords
 include "call.pxi"        # a request, as the caller sees it
 include "stream.pxi"      # a call's responses, one at a time

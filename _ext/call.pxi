@@ -9,7 +9,7 @@ cdef object get_running_loop = asyncio.get_running_loop
 
 
 @cython.final
-cdef class Call:
+cdef class Call(Pending):
     """One request. Awaiting it gives its one response; a Stream reads them all."""
 
     cdef Dispatcher dispatcher
@@ -295,23 +295,14 @@ cdef class Call:
     def reached_triton(self):
         return self.flight.request != NULL or self.flight.saw_final
 
-    def __await__(self):
+    cdef object advance(self):
         if self.stage <= PREPARED and not self.is_over:
             self.start()
-        return self
+        return self.result() if self.is_over else self.wait()
 
-    def __iter__(self):
-        return self
-
-    def __next__(self):
-        if not self.is_over:
-            return self.wait()
-        raise StopIteration(self.result())
-
-    def throw(self, error, *legacy):
-        self.close()
-        raise error
-
-    def close(self):
+    cpdef close(self):
         self.waiter = None
         self.abandon(None)
+
+
+end_awaits_cheaply(Call)

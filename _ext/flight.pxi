@@ -7,12 +7,13 @@ cdef enum Fault:
     OUT_OF_MEMORY
 
 cdef struct Flight:
-    pthread_mutex_t mutex   # Guards the next five fields.
+    pthread_mutex_t mutex   # Guards the next six fields.
     Request* request        # Triton's from submit; deleted by the later of FINAL and release.
     bint saw_final
     bint is_answered
     bint is_released
     Fault fault
+    Page page
     Ticket ticket
     Gate* gate              # NULL for a call that skipped admission.
     Event faulted
@@ -57,7 +58,7 @@ cdef void settle(Flight* flight, bint* step) noexcept nogil:
 
 cdef Event* buffer_reply(Flight* flight, Reply* reply, bint is_final) noexcept nogil:
     """The event that the reply amounts to, if any. The flight's lock is held."""
-    cdef Record* record = create_record(reply)
+    cdef Record* record = create_record(reply, &flight.page)
     if not record:
         flight.fault = OUT_OF_MEMORY
         return &flight.faulted
@@ -87,8 +88,10 @@ cdef void on_response(Reply* reply, uint32_t flags, Flight* flight) noexcept nog
     cdef bint is_final = flags & RESPONSE_FINAL and not flight.saw_final
     if reply and not flight.saw_final and not flight.fault:
         event = buffer_reply(flight, reply, is_final)
-    flight.saw_final |= is_final
-    if event and not is_final:
+    if is_final:
+        flight.saw_final = True
+        close_page(&flight.page)
+    elif event:
         # Under the lock, so that a FINAL from another thread can't overtake it.
         post(flight.ticket.inbox, event, event)
     unlock(&flight.mutex)

@@ -1,8 +1,9 @@
-# A live Triton response pins its model, so the callback copies what it says into a record, which
-# fills one pool block, and deletes it.
+# A live Triton response pins its model, so the callback copies what it says into a record in
+# pool memory, and deletes it.
 
 cdef enum:
     INLINE_UP_TO = 256  # Smaller outputs move into the record, so that their block is reused hot.
+    PAGE_UP_TO = 4096
 
 cdef struct RecordedOutput:
     const char* name
@@ -20,7 +21,7 @@ cdef struct RecordedParameter:
 
 cdef struct Record:
     Event event
-    Block* block        # Where the record lies.
+    Block* block        # One reference on where the record lies.
     Error* error        # The record's, until it is taken.
     int64_t version
     int64_t weight      # The memory that it holds.
@@ -28,6 +29,11 @@ cdef struct Record:
     uint32_t parameter_count
     RecordedOutput* outputs
     RecordedParameter* parameters
+
+# A stream's records lie side by side, so that its reader's core fetches them ahead of need.
+cdef struct Page:
+    Block* block        # One reference, until the stream ends.
+    size_t used
 
 
 cdef inline size_t padded(size_t size) noexcept nogil:
@@ -77,30 +83,49 @@ cdef size_t record_size(Reply* reply, uint32_t output_count, uint32_t parameter_
     return size
 
 
-cdef Record* create_record(Reply* reply) noexcept nogil:
+cdef Record* place_record(Page* page, size_t size) noexcept nogil:
+    cdef size_t capacity = page.block.capacity if page.block else 0
+    cdef size_t wasted = 0
+    if page.used + size > capacity:
+        wasted = capacity - page.used + sizeof(Block)
+        close_page(page)
+        page.block = take_block(&host_arena, max(size, min(4 * capacity, <size_t>PAGE_UP_TO)))
+        if not page.block:
+            return NULL
+    cdef Record* record = <Record*>(page.block.data + page.used)
+    page.used += size
+    add_atomically(&page.block.references, 1)
+    record.block = page.block
+    record.weight = size + wasted
+    return record
+
+
+cdef inline void close_page(Page* page) noexcept nogil:
+    release_block(page.block)
+    page[0] = Page(NULL, 0)
+
+
+cdef Record* create_record(Reply* reply, Page* page) noexcept nogil:
     """NULL when there is no memory."""
     cdef uint32_t index, output_count = 0, parameter_count = 0
     cdef Error* error = triton.InferenceResponseError(reply)
     if not error:
         triton.InferenceResponseOutputCount(reply, &output_count)
         triton.InferenceResponseParameterCount(reply, &parameter_count)
-    cdef Block* block = take_block(&host_arena, record_size(reply, output_count, parameter_count))
-    if not block:
+    cdef Record* record = place_record(page, record_size(reply, output_count, parameter_count))
+    if not record:
         succeeds(error)
         return NULL
 
-    cdef Record* record = <Record*>block.data
     cdef const char* model
     triton.InferenceResponseModel(reply, &model, &record.version)
     record.event.kind = RESPONDED
-    record.block = block
     record.error = error
-    record.weight = block.capacity + sizeof(Block)
     record.output_count = output_count
     record.parameter_count = parameter_count
     record.outputs = <RecordedOutput*>(record + 1)
     record.parameters = <RecordedParameter*>(record.outputs + output_count)
-    cdef char* cursor = block.data + padded(<char*>(record.parameters + parameter_count) - block.data)
+    cdef char* cursor = <char*>record + padded(<char*>(record.parameters + parameter_count) - <char*>record)
 
     cdef RecordedOutput* output
     for index in range(output_count):

@@ -47,20 +47,13 @@ cdef class Stream:
 
 
 @cython.final
-@cython.freelist(64)
-cdef class Read:
+cdef class Read(Pending):
     """The coroutine behind one `anext`. A buffered response needs no trip through the loop."""
 
     cdef Stream stream
     cdef bint has_waited
 
-    def __await__(self):
-        return self
-
-    def __iter__(self):
-        return self
-
-    def __next__(self):
+    cdef object advance(self):
         cdef Stream stream = self.stream
         cdef Call call = stream.call
         if call.stage <= PREPARED:
@@ -72,11 +65,10 @@ cdef class Read:
                 self.has_waited = True
                 return None
             try:
-                response = call.take()
+                return call.take()
             except TritonError:
                 call.abandon(None)
                 raise
-            raise StopIteration(response)
         if call.is_over:
             call.stop_timer()
             failure, call.failure = call.failure, None
@@ -88,15 +80,11 @@ cdef class Read:
         self.has_waited = True
         return call.wait()
 
-    def send(self, ignored):
-        return next(self)
-
-    def throw(self, error, *legacy):
-        self.close()
-        raise error
-
-    def close(self):
+    cpdef close(self):
         # A later read raises, so that a stream that was cut short never looks whole.
         if self.has_waited:
             self.stream.call.waiter = None
             self.stream.call.cancel()
+
+
+end_awaits_cheaply(Read)
