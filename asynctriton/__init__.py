@@ -3,6 +3,7 @@
 import os
 
 from ._native import Response, Signature, Stream, live_objects
+from .cores import usable_cores
 from .errors import (
     AlreadyExistsError,
     ErrorCode,
@@ -18,6 +19,7 @@ from .errors import (
 from .models.context import Context, Request, current_context
 from .models.ensemble import Ensemble, Step, ensemble
 from .models.model import Model, model
+from .models.onnx_session import onnx_session
 from .options import Options
 from .pool import Pool, PoolStats
 from .sequence import Sequence
@@ -56,4 +58,6 @@ __all__ = [
     "ensemble",
     "live_objects",
     "model",
+    "onnx_session",
+    "usable_cores",
 ]
