@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # Imported only when a model needs them.
 BACKENDS = {
     OWN_BACKEND: f"{__name__}:LoadedDefinition",
+    "python": f"{__package__}.python_backend.backend:LoadedPython",
 }
 _TOKEN = "asynctriton_definition"
 _tokens = itertools.count()

@@ -1,0 +1,1 @@
+"""Runs `backend: "python"` folders, on our own `triton_python_backend_utils`."""

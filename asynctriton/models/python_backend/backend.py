@@ -1,0 +1,82 @@
+"""One version of a `backend: "python"` folder."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from ...errors import InvalidArgumentError, NotFoundError, shorten
+from ..loading import Executor, LoadedModel
+from . import utils
+from .config import ModelConfig
+from .imports import Scope
+from .instance import Instance
+from .responses import Rules
+
+sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = utils
+
+
+class LoadedPython(LoadedModel):
+    check_outputs = False
+    _spare: tuple[Scope, Any] | None = None  # Imported to complete the config.
+
+    @property
+    def version_folder(self) -> Path:
+        return self.folder / str(self.version)
+
+    def complete(self) -> dict[str, Any] | None:
+        if "EXECUTION_ENV_PATH" in self.config["parameters"]:
+            utils.logger.warning(
+                "model %r runs in this Python environment: EXECUTION_ENV_PATH is ignored", self.name
+            )
+        _, kind = self._spare = self._import()
+        if not hasattr(kind, "auto_complete_config"):
+            return None
+        completed = kind.auto_complete_config(ModelConfig(json.dumps(self.config)))
+        if not isinstance(completed, ModelConfig):
+            raise InvalidArgumentError(
+                f"expected auto_complete_config to return its config, got {shorten(completed)}"
+            )
+        return completed.as_dict()
+
+    def start_instance(self, name: str, kind: str, device: int) -> Executor:
+        arguments = {
+            "model_config": json.dumps(self.config),
+            "model_instance_kind": kind,
+            "model_instance_name": name,
+            "model_instance_device_id": str(device),
+            "model_repository": str(self.folder),
+            "model_version": str(self.version),
+            "model_name": self.name,
+        }
+        imported = vars(self).pop("_spare", None) or self._import()
+        return Instance(*imported, Rules(self.config), arguments)
+
+    def close(self) -> None:
+        if spare := vars(self).pop("_spare", None):
+            spare[0].close()
+        super().close()
+
+    def would_wait_for_itself(self, callee: str, version: int | None) -> bool:
+        return (
+            callee == self.name
+            and version in (None, self.version)
+            and sum(group["count"] for group in self.config["instance_group"]) == 1
+            and not self.signature.decoupled
+        )
+
+    def _import(self) -> tuple[Scope, Any]:
+        file = self.version_folder / (self.config["default_model_filename"] or "model.py")
+        if not file.is_file():
+            raise NotFoundError(f"there is no file {str(file)!r}")
+        scope = Scope(self.version_folder, self)
+        try:
+            kind = getattr(scope.run(file), "TritonPythonModel", None)
+            if not hasattr(kind, "execute"):
+                raise InvalidArgumentError(
+                    f"{str(file)!r} has no class TritonPythonModel with an execute method"
+                )
+        except BaseException:
+            scope.close()
+            raise
+        return scope, kind

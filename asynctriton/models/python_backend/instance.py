@@ -1,0 +1,132 @@
+"""One `TritonPythonModel` object, serving one of Triton's instances."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from ..._native import Job, current_jobs
+from ...errors import InternalError, TritonError, shorten
+from .imports import Scope
+from .requests import ReceivedRequest
+from .responses import Rules
+
+
+class Instance:
+    def __init__(self, scope: Scope, kind: type, rules: Rules, arguments: dict[str, str]) -> None:
+        self._rules = rules
+        self._loop: _OwnLoop | None = None
+        with ExitStack() as stack:
+            stack.callback(scope.close)
+            stack.callback(self._close_loop)
+            self._model = kind()
+            self._call("initialize", arguments)
+            stack.callback(self._call, "finalize")
+            self._closing = stack.pop_all()
+
+    def close(self) -> None:
+        try:
+            self._closing.close()
+        finally:
+            del self._model
+
+    def execute(self, jobs: list[Job]) -> None:
+        requests = []
+        for job in jobs:
+            if job.cancelled:
+                self._fail(job, None)
+            elif job.only_ends_sequence:
+                job.finish()
+            else:
+                requests.append(ReceivedRequest(job, self._rules))
+        if not requests:
+            return
+        token = current_jobs.set(jobs)
+        try:
+            responses = self._model.execute(requests.copy())
+            if type(responses) is not list and inspect.iscoroutine(responses):
+                running = self._start(self._conclude_later(requests, responses))
+                if not self._rules.decoupled:
+                    running.result()
+            else:
+                self._conclude(requests, responses)
+        except BaseException as error:
+            for job in jobs:
+                self._fail(job, error)
+        finally:
+            current_jobs.reset(token)
+
+    async def _conclude_later(
+        self, requests: list[ReceivedRequest], responses: Coroutine[Any, Any, Any]
+    ) -> None:
+        try:
+            self._conclude(requests, await responses)
+        except BaseException as error:
+            for request in requests:
+                self._fail(request._job, error)
+
+    def _conclude(self, requests: list[ReceivedRequest], responses: Any) -> None:
+        rules = self._rules
+        if responses is None:
+            responses = [None] * len(requests)
+        elif not isinstance(responses, list | tuple) or len(responses) != len(requests):
+            expected = "None" if rules.decoupled else f"a list of {len(requests)} responses"
+            raise InternalError(f"expected execute to return {expected}, got {shorten(responses)}")
+        for request, response in zip(requests, responses):  # noqa: B905
+            try:
+                if response is None:
+                    if request._is_rescheduled:
+                        request._job.reschedule()
+                    elif request._sender is None and not rules.decoupled:
+                        raise InternalError("execute returned None in place of a response")
+                elif rules.decoupled or request._is_rescheduled:
+                    raise InternalError(
+                        "execute returned a response, but a decoupled model uses its sender, and "
+                        "a rescheduled request gets None"
+                    )
+                else:
+                    rules.respond(request._job, response, True)
+            except TritonError as error:
+                self._fail(request._job, error)
+
+    def _fail(self, job: Job, error: BaseException | None) -> None:
+        if not self._rules.hands_back(job):
+            job.fail(error)
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        if hasattr(self._model, method):
+            result = getattr(self._model, method)(*arguments)
+            return self._start(result).result() if inspect.iscoroutine(result) else result
+
+    def _start[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        self._loop = self._loop or _OwnLoop()
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop.loop)
+
+    def _close_loop(self) -> None:
+        if self._loop:
+            self._loop.close()
+
+
+class _OwnLoop:
+    """These models are written for a loop that is theirs to block, so not the caller's."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._stopped = self.loop.create_future()
+        self._thread = threading.Thread(target=self._run, name="asynctriton-model.py", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self.loop.call_soon_threadsafe(self._stopped.set_result, None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            self._stopped.add_done_callback(lambda _: self.loop.stop())
+            while not self._stopped.done():
+                # A task's SystemExit leaves the loop, and whoever awaits that task gets it too.
+                with suppress(SystemExit, KeyboardInterrupt):
+                    runner.get_loop().run_forever()

@@ -1,0 +1,116 @@
+"""Business logic scripting: what a `model.py` asks of the server that runs it."""
+
+import asyncio
+from collections.abc import Coroutine, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from ... import _native, errors
+from ..._native import Response, Stream
+from .errors import TritonError, TritonModelException
+from .imports import calling_scope, newest_scope
+from .responses import InferenceResponse
+from .tensors import Tensor
+
+if TYPE_CHECKING:
+    from .backend import LoadedPython
+
+_FAILURES = errors.TritonError, TimeoutError
+
+
+def calling_model() -> LoadedPython:
+    """On a thread with no model code, any model will do: they all have the same server."""
+    scope = calling_scope() or newest_scope()
+    if scope is None:
+        raise TritonModelException("this works only in a model.py that a server has loaded")
+    model: LoadedPython = scope.owner
+    return model
+
+
+@dataclass
+class Call:
+    model: str
+    inputs: Mapping[str, Any]
+    keywords: Mapping[str, Any]
+    sequence: tuple[int | str, bool, bool] | None
+
+    def __post_init__(self) -> None:
+        self.host = calling_model().host
+
+    def create(self) -> _native.Call:
+        jobs = _native.current_jobs.get()
+        if jobs and jobs[0].model.would_wait_for_itself(self.model, self.keywords["version"]):
+            raise errors.InvalidArgumentError(
+                f"model {self.model!r} has one instance, so it would wait for itself"
+            )
+        call = self.host.call(self.model, self.inputs, **self.keywords)
+        if self.sequence:
+            call.join_sequence(*self.sequence)
+        return call
+
+    async def run(self) -> InferenceResponse:
+        try:
+            return _answer(await self.create())
+        except _FAILURES as error:
+            return _failure(error)
+
+    def run_blocking(self) -> InferenceResponse:
+        return self.wait_for(self.run())
+
+    def wait_for[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """An async `execute` may block too: the loop that it stalls is its own."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self.host.loop).result()
+
+
+class ResponseIterator:
+    """The responses of a decoupled call. Dropping it cancels the request."""
+
+    def __init__(self, call: Call) -> None:
+        self._wait_for = call.wait_for
+        self._stream: Stream | None = None
+        self._last: InferenceResponse | None = None
+        self._wait_for(self._open(call))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> InferenceResponse:
+        if response := self._wait_for(self._read()):
+            return response
+        raise StopIteration
+
+    def cancel(self) -> None:
+        self._wait_for(self._cancel())
+
+    async def _open(self, call: Call) -> None:
+        try:
+            self._native_call = call.create()
+            self._native_call.prepare(snapshot=True)  # The model goes on, and may reuse its arrays.
+            self._stream = await Stream(self._native_call).__aenter__()
+        except _FAILURES as error:
+            self._last = _failure(error)
+
+    async def _read(self) -> InferenceResponse | None:
+        try:
+            if self._stream:
+                return _answer(await anext(self._stream))
+        except StopAsyncIteration:
+            pass
+        except _FAILURES as error:
+            self._last = _failure(error)
+        last, self._last, self._stream = self._last, None, None
+        return last
+
+    async def _cancel(self) -> None:
+        if self._stream:
+            self._native_call.cancel()
+
+
+def _answer(response: Response) -> InferenceResponse:
+    tensors = [Tensor(name, array) for name, array in response.items()]
+    return InferenceResponse(tensors, parameters=response.parameters)
+
+
+def _failure(error: Exception) -> InferenceResponse:
+    code = getattr(error, "code", TritonError.UNAVAILABLE)
+    return InferenceResponse(error=TritonError(str(error), code))

@@ -1,0 +1,118 @@
+"""Tensors as a `model.py` sees them, and their exchange through DLPack."""
+
+import ctypes
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...errors import shorten
+from ...spec import datatype_of, dtype_of
+from .errors import TritonModelException
+
+_HOST = (1, 0)
+_UINT, _BFLOAT = 1, 4  # DLPack's type codes.
+_TYPE_CODE_OFFSET = 20  # In a DLTensor, after the data pointer, the device and the rank.
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Tensor:
+    """A named array. It is not copied until the response that holds it is sent."""
+
+    __slots__ = "_array", "_name"
+
+    def __init__(self, name: str, numpy_array: NDArray[Any]) -> None:
+        if type(numpy_array) is not np.ndarray:
+            numpy_array = _as_array(name, numpy_array)
+        if numpy_array.dtype.hasobject:
+            numpy_array = _as_strings(numpy_array)
+        self._name = name
+        self._array = numpy_array
+
+    def name(self) -> str:
+        return self._name
+
+    def as_numpy(self) -> NDArray[Any]:
+        return self._array
+
+    def shape(self) -> list[int]:
+        return list(self._array.shape)
+
+    def triton_dtype(self) -> int:
+        return datatype_of(self._array.dtype)
+
+    def is_cpu(self) -> bool:
+        return True
+
+    def to_dlpack(self) -> Any:
+        if self._array.dtype.kind in "OSUT":
+            raise TritonModelException(f"tensor {self._name!r}: DLPack can't carry strings")
+        array = np.require(self._array, requirements="W")
+        if array.dtype.name != "bfloat16":
+            return array.__dlpack__()
+        capsule = array.view(np.uint16).__dlpack__()  # numpy's DLPack has no bfloat16.
+        _type_code(capsule).value = _BFLOAT
+        return capsule
+
+    def __dlpack__(self, stream: object = None) -> Any:
+        return self.to_dlpack()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _HOST
+
+    @classmethod
+    def from_dlpack(cls, name: str, source: Any) -> Self:
+        """Takes a capsule or an exporter. An exporter on a GPU is asked for a copy on the host."""
+        try:
+            if not hasattr(source, "__dlpack__"):
+                capsule = source
+            elif source.__dlpack_device__()[0] == _HOST[0]:
+                capsule = source.__dlpack__()
+            else:
+                capsule = source.__dlpack__(dl_device=_HOST)
+            return cls(name, _Capsule(capsule).to_array())
+        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise TritonModelException(
+                f"tensor {name!r}: expected a DLPack exporter, or an unused capsule of host "
+                f"memory, got {shorten(source)}: {error}"
+            ) from error
+
+    def __repr__(self) -> str:
+        return f"<Tensor {self._name!r}: {self._array.dtype}{self.shape()}>"
+
+
+class _Capsule:
+    """numpy takes only exporters."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **ignored: object) -> Any:
+        return self._capsule
+
+    def to_array(self) -> NDArray[Any]:
+        code = _type_code(self._capsule)
+        if code.value != _BFLOAT:
+            return np.from_dlpack(self)
+        code.value = _UINT
+        return np.from_dlpack(self).view(dtype_of(datatype_of("BF16")))
+
+
+def _type_code(capsule: object) -> ctypes.c_uint8:
+    return ctypes.c_uint8.from_address(_capsule_pointer(capsule, b"dltensor") + _TYPE_CODE_OFFSET)
+
+
+def _as_array(name: str, value: object) -> NDArray[Any]:
+    if value is None:
+        raise TritonModelException(f"tensor {name!r}: expected an array, got None")
+    return np.asarray(value, object if type(value) is bytes else None)
+
+
+def _as_strings(array: NDArray[Any]) -> NDArray[Any]:
+    """NVIDIA's backend sends any other object as its `str`, and models rely on that."""
+    if set(map(type, array.flat)) <= {bytes, str}:
+        return array
+    items = [item if isinstance(item, bytes) else str(item) for item in array.flat]
+    return np.array(items, object).reshape(array.shape)
