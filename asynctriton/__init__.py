@@ -16,10 +16,12 @@ from .errors import (
     UnknownError,
     UnsupportedError,
 )
+from .models.active import ActiveRequest
 from .models.context import Context, Request, current_context
 from .models.ensemble import Ensemble, Step, ensemble
 from .models.model import Model, model
 from .models.onnx_session import onnx_session
+from .models.stepwise import stepwise
 from .options import Options
 from .pool import Pool, PoolStats
 from .sequence import Sequence
@@ -30,6 +32,7 @@ from .spec import Spec
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = [
+    "ActiveRequest",
     "AlreadyExistsError",
     "Context",
     "Ensemble",
@@ -59,5 +62,6 @@ __all__ = [
     "live_objects",
     "model",
     "onnx_session",
+    "stepwise",
     "usable_cores",
 ]

@@ -50,6 +50,8 @@ class Architecture:
             head_width = config.get("head_dim") or (
                 128 if qwen3 else config["hidden_size"] // heads
             )
+            if head_width % 16:  # onnxruntime's attention would fail on every request.
+                raise UnsupportedError(f"the generator can't run heads of width {head_width}")
             return cls(
                 vocabulary=config["vocab_size"],
                 width=config["hidden_size"],

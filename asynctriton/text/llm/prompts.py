@@ -17,9 +17,10 @@ _SEAM = "\ud800"
 
 
 class Prompts:
-    def __init__(self, folder: Path, context: int) -> None:
+    def __init__(self, folder: Path, context: int, vocabulary: int) -> None:
         self.tokenizer = read_tokenizer(folder).compile()
         self._context = context
+        self._vocabulary = vocabulary
         self._longest_token = max(map(len, self.tokenizer.get_vocab()))
         special = [token.content for token in self.tokenizer.added_tokens.values() if token.special]
         self._inside_special = re.compile(
@@ -69,6 +70,9 @@ class Prompts:
             raise InvalidArgumentError("the prompt is empty")
         if len(tokens) >= self._context:
             self._refuse(str(len(tokens)))
+        if (highest := max(tokens)) >= self._vocabulary:
+            token = self.tokenizer.id_to_token(highest)
+            raise InvalidArgumentError(f"the model has no embedding for the token {token!r}")
         return tokens
 
     def _refuse(self, count: str) -> NoReturn:
