@@ -49,8 +49,8 @@ class LoadedPython(LoadedModel):
             "model_version": str(self.version),
             "model_name": self.name,
         }
-        imported = vars(self).pop("_spare", None) or self._import()
-        return Instance(*imported, Rules(self.config), arguments)
+        scope, model_class = vars(self).pop("_spare", None) or self._import()
+        return Instance(scope, model_class, Rules(self.config), arguments)
 
     def close(self) -> None:
         if spare := vars(self).pop("_spare", None):
