@@ -16,6 +16,7 @@ from .errors import (
     UnknownError,
     UnsupportedError,
 )
+from .mapping import Results
 from .models.active import ActiveRequest
 from .models.context import Context, Request, current_context
 from .models.ensemble import Ensemble, Step, ensemble
@@ -47,6 +48,7 @@ __all__ = [
     "Request",
     "RequestCancelledError",
     "Response",
+    "Results",
     "Sequence",
     "Server",
     "Signature",

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 from . import _native
 from ._native import Response, Signature, Stream
@@ -16,6 +16,7 @@ from .core.library import PathLike
 from .core.log import logger
 from .engine import Engine
 from .errors import AlreadyExistsError, InvalidArgumentError, check_number, shorten, suggest
+from .mapping import Outcome, Requests, Results, Window
 from .models.definition import Definition
 from .models.ensemble import Ensemble
 from .options import Options
@@ -162,6 +163,40 @@ class Server:
                 model, inputs, outputs, parameters, timeout, priority, version, request_id, device
             )
         )
+
+    @overload
+    def map(
+        self,
+        model: str,
+        requests: Requests,
+        *,
+        return_exceptions: Literal[False] = False,
+        **keywords: Any,
+    ) -> Results[Response]: ...
+
+    @overload
+    def map(
+        self, model: str, requests: Requests, *, return_exceptions: bool, **keywords: Any
+    ) -> Results[Outcome]: ...
+
+    def map(
+        self,
+        model: str,
+        requests: Requests,
+        *,
+        concurrency: int | None = None,
+        ordered: bool = True,
+        return_exceptions: bool = False,
+        **keywords: Any,
+    ) -> Results[Any]:
+        """The response to each request, reading at most `concurrency` requests ahead.
+
+        It takes `infer`'s keywords, and splits a request that is over `max_batch_size`. Each
+        response or error has the request's `position`. Leaving the `async for` cancels the rest.
+        """
+        limit = self.options.max_in_flight
+        window = Window(self._dispatcher, model, requests, keywords, concurrency, ordered, limit)
+        return Results(window, return_exceptions)
 
     def sequence(self, model: str, id: int | str | None = None) -> Sequence:
         """A series of requests to a stateful model, for use with `async with`."""
