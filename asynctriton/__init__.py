@@ -2,7 +2,8 @@
 
 import os
 
-from ._native import Response, Signature, Stream, live_objects
+from ._native import Response, Signature, Stream
+from .core.settings import HostPolicy
 from .cores import usable_cores
 from .errors import (
     AlreadyExistsError,
@@ -16,6 +17,7 @@ from .errors import (
     UnknownError,
     UnsupportedError,
 )
+from .leaks import live_objects
 from .mapping import Results
 from .models.active import ActiveRequest
 from .models.context import Context, Request, current_context
@@ -25,6 +27,14 @@ from .models.onnx_session import onnx_session
 from .models.stepwise import stepwise
 from .options import Options
 from .pool import Pool, PoolStats
+from .reports import (
+    IndexEntry,
+    ModelConfig,
+    ModelMetadata,
+    ModelState,
+    ModelStatistics,
+    ServerMetadata,
+)
 from .sequence import Sequence
 from .server import Server
 from .spec import Spec
@@ -38,9 +48,15 @@ __all__ = [
     "Context",
     "Ensemble",
     "ErrorCode",
+    "HostPolicy",
+    "IndexEntry",
     "InternalError",
     "InvalidArgumentError",
     "Model",
+    "ModelConfig",
+    "ModelMetadata",
+    "ModelState",
+    "ModelStatistics",
     "NotFoundError",
     "Options",
     "Pool",
@@ -51,6 +67,7 @@ __all__ = [
     "Results",
     "Sequence",
     "Server",
+    "ServerMetadata",
     "Signature",
     "Spec",
     "Step",

@@ -14,11 +14,14 @@ from pathlib import Path
 
 from . import _native
 from .core.library import CONTAINER, open_library
-from .core.log import process_log
-from .errors import AlreadyExistsError, NotFoundError, UnavailableError
+from .core.log import logger, process_log
+from .core.settings import Call, check_release, triton_settings
+from .errors import AlreadyExistsError, UnavailableError, UnsupportedError
+from .folders import Folders, existing_folder
 from .models.host import Host
 from .models.loading import BACKENDS, Loader
 from .options import Options
+from .reports import ServerMetadata
 from .repository import GRACE, Repository
 from .threads import poll
 
@@ -36,6 +39,7 @@ _live: Engine | None = None
 _running: set[Engine] = set()  # Also those that closed while a model's own code was stuck.
 _stopped_servers: list[c_void_p] = []
 _inherited = False
+_buffer_threads = 0  # The core starts them once for the process.
 
 
 class Engine:
@@ -60,7 +64,7 @@ class Engine:
         self.is_forked = False
         self._repositories = repositories
         self._backend_directory = backend_directory
-        self._closing = threading.Event()
+        self.closing = threading.Event()
         self._users: set[object] = set()  # Calls into the core that must return before it stops.
         with _registry:
             if _live:
@@ -82,11 +86,15 @@ class Engine:
         finally:
             self._users.discard(token)
 
+    def metadata(self) -> ServerMetadata:
+        json = self.library.json("ServerMetadata", self.server)
+        return ServerMetadata.from_json(json, self.library.api_version)
+
     def close(self, timeout: float) -> None:
         """Begins the shutdown, or brings its deadline forward."""
         self.deadline = min(self.deadline, time.monotonic() + timeout)
-        if not self._closing.is_set():
-            self._closing.set()
+        if not self.closing.is_set():
+            self.closing.set()
             self.dispatcher.refuse(CLOSED, draining=True)
 
     def step_aside(self) -> None:
@@ -114,8 +122,7 @@ class Engine:
 
     def _start(self, stack: ExitStack) -> None:
         for folder in filter(None, [*self._repositories, self._backend_directory]):
-            if not folder.is_dir():
-                raise NotFoundError(f"there is no folder {str(folder)!r}")
+            existing_folder(folder)
         self.library = library = open_library(self.options.library)
         scratch = Path(tempfile.mkdtemp(prefix="asynctriton-"))
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
@@ -123,23 +130,17 @@ class Engine:
         (scratch / "models").mkdir()
         ours = _link_backends(scratch / "backends", self._backend_directory)
 
-        settings = library.create("ServerOptionsNew")
-        try:
-            for name, *arguments in [
-                ("SetLogFile", self.log.path),
-                ("SetBackendDirectory", scratch / "backends"),
-                ("SetModelRepositoryPath", scratch / "models"),
-                *(("SetModelRepositoryPath", folder) for folder in self._repositories),
-                ("SetExitTimeout", c_uint(_FOREVER)),
-                *self.options.triton_settings(),
-            ]:
-                library.call(f"ServerOptions{name}", settings, *arguments)
-            with _registry:
-                _delete_stopped_servers()
-                self.server = library.create("ServerNew", settings)
-        finally:
-            library.call("ServerOptionsDelete", settings)
-            self.log.forward()
+        if self.options.log_level is not None:
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(self.options.log_level)
+        self._create_server(
+            ("SetLogFile", self.log.path),
+            ("SetBackendDirectory", scratch / "backends"),
+            ("SetModelRepositoryPath", scratch / "models"),
+            *(("SetModelRepositoryPath", folder) for folder in self._repositories),
+            ("SetExitTimeout", c_uint(_FOREVER)),
+            *triton_settings(self.options),
+        )
 
         host = Host(self.dispatcher)
         stack.callback(host.close)
@@ -153,13 +154,40 @@ class Engine:
             self.dispatcher,
             loader,
             self.options,
-            scratch / "models",
+            Folders(
+                library,
+                self.server,
+                self._repositories,
+                scratch / "models",
+                self.options.namespacing,
+            ),
         )
         self.dispatcher.open(self.server.value or 0, self.options.stream_buffer)
 
+    def _create_server(self, *settings: Call) -> None:
+        global _buffer_threads
+        library = self.library
+        self.log.follow_level(library)
+        threads = self.options.buffer_threads
+        with library.server_options() as options, _registry:
+            for name, *arguments in settings:
+                library.call(f"ServerOptions{name}", options, *arguments)
+            if threads != _buffer_threads:
+                library.call("ServerOptionsSetBufferManagerThreadCount", options, c_uint(threads))
+            _delete_stopped_servers()
+            self.server = library.create("ServerNew", options)
+            _buffer_threads = threads or _buffer_threads
+        try:
+            check_release(self.options, self.metadata().version)
+        except UnsupportedError:
+            _stopped_servers.append(self.server)
+            raise
+        self.log.forward()
+
     def _keep_up(self) -> None:
         next_trim = time.monotonic() + _IDLE_MEMORY_SECONDS
-        while not self._closing.wait(_UPKEEP_SECONDS):
+        while not self.closing.wait(_UPKEEP_SECONDS):
+            self.log.follow_level(self.library)
             self.log.forward()
             self.dispatcher.sweep()
             if time.monotonic() >= next_trim:

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 from enum import IntEnum
+from types import UnionType
 from typing import ClassVar
 
 
@@ -104,3 +105,8 @@ def check_number(name: str, value: object, *, least: int = 0, whole: bool = True
     ):
         kind = "an integer" if whole else "a number"
         raise InvalidArgumentError(f"{name}: expected {kind} from {least} up, got {shorten(value)}")
+
+
+def check_type(name: str, value: object, kind: type | UnionType, expected: str) -> None:
+    if not isinstance(value, kind):
+        raise InvalidArgumentError(f"{name}: expected {expected}, got {shorten(value)}")

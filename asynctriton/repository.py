@@ -2,21 +2,30 @@
 
 import asyncio
 import json
-import shutil
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from ctypes import c_bool, c_int64, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
 from . import _native
 from .core.library import Library
-from .core.log import Log
-from .errors import NotFoundError, TritonError, shorten, suggest
+from .core.log import Log, capture_parse_errors
+from .errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    NotFoundError,
+    TritonError,
+    error_for,
+    shorten,
+    suggest,
+)
+from .folders import Files, Folders
 from .models.definition import Definition, check_model_name
+from .models.ensemble import Ensemble
 from .models.loading import Loader, signature_from
 from .options import Options
 from .threads import poll
@@ -36,14 +45,21 @@ class Repository:
         dispatcher: _native.Dispatcher,
         loader: Loader,
         options: Options,
-        own_folder: Path,
+        folders: Folders,
     ) -> None:
         self._library = library
         self._server = server
         self._log = log
         self._dispatcher = dispatcher
         self._loader = loader
-        self._own_folder = own_folder  # Models made in code need a real folder.
+        self._options = options
+        self.folders = folders
+        self.is_starting = True
+        self._missing: set[str] = set()  # The models of the start that have yet to load.
+        self._asked_for: set[str] = set(options.startup_models or ())
+        self._dismissed: set[str] = set()  # Unloaded on request, so no edit brings them back.
+        self._ambiguous: set[str] = set()  # Loaded in several namespaces, so out of our reach.
+        self._overrides: dict[str, str] = {}  # Configs that were given in place of a file.
         self._in_code: dict[str, Definition] = {}
         self._configs: dict[str, dict[int, Config]] = {}  # Of what is loaded, by version.
         self._admissions: dict[str, _native.Admission] = defaultdict(
@@ -55,88 +71,204 @@ class Repository:
         self._routing = threading.Lock()
         self._unloading: set[str] = set()
 
-    def index(self) -> list[dict[str, str]]:
-        entries = self._library.json("ServerModelIndex", self._server, c_uint32(0))
-        return [entry for entry in entries if not entry["name"].startswith((".", "__pycache__"))]
+    def begin_start(self, in_code: Container[str], loop: asyncio.AbstractEventLoop) -> list[str]:
+        """The repositories' models that the start is to load."""
+        chosen = self._options.startup_models
+        names = self.folders.models() if chosen is None else dict.fromkeys(chosen)
+        self._missing = {name for name in names if name not in in_code}
+        self._loader.loops |= dict.fromkeys(self.folders.models(), loop)  # An ensemble's steps.
+        return [name for name in names if name in self._missing]
 
-    def names(self) -> list[str]:
-        """Every model that has a folder, loaded or not."""
-        return list(dict.fromkeys(entry["name"] for entry in self.index()))
-
-    def load(self, model: str | Definition, loop: asyncio.AbstractEventLoop) -> None:
+    def load(
+        self,
+        model: str | Definition,
+        loop: asyncio.AbstractEventLoop,
+        config: Mapping[str, Any] | None = None,
+        files: Files | None = None,
+    ) -> None:
         name = model.name if isinstance(model, Definition) else check_model_name(model)
+        override = None if config is None else _config_text(config)
+        if isinstance(model, str) and files is None and self.folders.is_own(name):
+            model = self._in_code.get(name, name)
+        if isinstance(model, Definition):
+            if config is not None or files is not None:
+                raise InvalidArgumentError(
+                    f"model {name!r} is made in code, so it takes no files, "
+                    "and its config is that of @model(config=...)"
+                )
+            self._load_definition(model, loop)
+        elif files is not None:
+            self._load_files(name, loop, override, files)
+        else:
+            self.load_folder(name, loop, override)
+        self._asked_for.add(name)
+
+    def load_folder(
+        self, name: str, loop: asyncio.AbstractEventLoop, override: str | None = None
+    ) -> None:
         with self._name_locks[name]:
-            if isinstance(model, Definition):
-                self._load_definition(model, loop)
-            elif (self._own_folder / name).exists():
-                self._load_definition(self._in_code[name], loop)
-            elif name not in (known := self.names()):
-                raise NotFoundError(f"no repository has a model {name!r}: {suggest(name, known)}")
-            else:
-                if self._in_code.pop(name, None):
-                    # Triton would find the folder unchanged, and keep the model made in code.
-                    self._library.call("ServerUnloadModel", self._server, name)
-                self._loader.loops[name] = loop
-                self._load(name, [])
+            if self.folders.is_own(name):
+                override = override or self._overrides.get(name)
+            elif not self.folders.has(name):
+                known = suggest(name, self.folders.models())
+                raise NotFoundError(f"no repository has a model {name!r}: {known}")
+            elif name in self._in_code or (name in self._overrides and not override):
+                # Triton would find the folder unchanged, and keep what took its place.
+                self._unload(name, self._options.close_timeout)
+            self._load(name, loop, override)
+
+    def _load_files(
+        self, name: str, loop: asyncio.AbstractEventLoop, override: str | None, files: Files
+    ) -> None:
+        with self._name_locks[name]:
+            if self.folders.has(name):
+                raise AlreadyExistsError(
+                    f"a repository has a model {name!r}: give these files another name"
+                )
+            with self.folders.installing(name, files, needs_config=bool(override)):
+                self._load(name, loop, override)
 
     def _load_definition(self, model: Definition, loop: asyncio.AbstractEventLoop) -> None:
-        folder = self._own_folder / model.name
-        is_new = model.name not in self.names()
-        if is_new:
-            (folder / "1").mkdir(parents=True)
-            (folder / "config.pbtxt").touch()  # Triton dates an overriding config by this entry.
-        self._loader.loops[model.name] = loop
-        try:
-            with self._loader.offer(model) as config:
-                self._load(model.name, [("config", json.dumps(config))], model)
-        except TritonError:
-            if is_new:
-                shutil.rmtree(folder)
-            raise
+        for step in model.steps if isinstance(model, Ensemble) else ():
+            if isinstance(step.model, Definition) and step.model.name not in self._configs:
+                self._load_definition(step.model, loop)
+        with self._name_locks[model.name], ExitStack() as stack:
+            if not self.folders.has(model.name):  # Triton needs a real folder.
+                stack.enter_context(self.folders.installing(model.name, {}, needs_config=True))
+            config = stack.enter_context(self._loader.offer(model))
+            self._load(model.name, loop, json.dumps(config), model)
 
     def _load(
-        self, name: str, parameters: list[tuple[str, str]], definition: Definition | None = None
+        self,
+        name: str,
+        loop: asyncio.AbstractEventLoop,
+        override: str | None,
+        definition: Definition | None = None,
     ) -> None:
+        self._loader.loops[name] = loop
         try:
-            with (
-                self._log.capture_errors() as logged,
-                self._library.parameters(parameters) as given,
-            ):
-                self._library.call("ServerLoadModelWithParameters", self._server, name, *given)
-        except TritonError as error:
-            # Many config errors reach only the log.
-            reason = str(error).strip()
-            details = [line for line in logged if line.rpartition(": ")[2].strip() not in reason]
-            raise type(error)("\n".join([reason, *details])) from self._loader.take_failure(name)
-        else:
+            self._ask_triton_to_load(name, override)
+            self._forget(name)
             if definition:
                 self._in_code[name] = definition
+            elif override:
+                self._overrides[name] = override
+            self._dismissed.discard(name)
         finally:
             self._refresh(name)
 
-    def unload(self, name: str, timeout: float) -> None:
-        """Refuses new requests, lets the others finish up to the deadline, and frees the model."""
+    def _ask_triton_to_load(self, name: str, override: str | None) -> None:
+        def ask() -> None:
+            with self._library.parameters([("config", override)] if override else []) as given:
+                self._library.call("ServerLoadModelWithParameters", self._server, name, *given)
+
+        self._log.follow_level(self._library)
+        try:
+            with self._log.capture_errors() as logged:
+                ask()
+        except TritonError as error:
+            # Many config errors reach only the log, and those of its syntax only stderr.
+            reason = str(error).strip()
+            details = [line for line in logged if line.rpartition(": ")[2].strip() not in reason]
+            if any("failed to read text proto" in line for line in logged):
+                with capture_parse_errors() as parse_errors, suppress(TritonError):
+                    ask()
+                details += (f"config.pbtxt:{line}" for line in parse_errors)
+            cause = self._loader.take_failure(name)
+            kind = type(cause) if isinstance(cause, TritonError) else type(error)
+            raise error_for(kind.code, "\n".join([reason, *details])) from cause
+
+    def _forget(self, name: str) -> None:
+        self._in_code.pop(name, None)
+        self._overrides.pop(name, None)
+        self._missing.discard(name)
+
+    def follow_edit(self, name: str, loop: asyncio.AbstractEventLoop, *, is_newer: bool) -> None:
+        """Loads a folder that has changed, unless the user has chosen otherwise for that name."""
+        chosen = self._options.startup_models
+        is_wanted = chosen is None or name in self._asked_for or name in self._configs
+        with self._name_locks[name]:
+            if not is_wanted or name in self._dismissed or name in self._in_code:
+                return
+            override = self._overrides.get(name)
+            if not is_newer:  # Triton reloads only what is newer, and a rollback may not be.
+                self._unload(name, self._options.close_timeout)
+            self._load(name, loop, override)
+
+    def follow_removal(self, name: str) -> None:
+        with self._name_locks[name]:
+            if name not in self._in_code:
+                self._unload(name, self._options.close_timeout)
+
+    def unregister(self, repository: Path, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        # Ensembles go first, so that their requests can finish.
+        for name in sorted(self.folders.models_in(repository), key=lambda n: -len(self._steps(n))):
+            with self._name_locks[name]:
+                self._unload(name, deadline - time.monotonic())
+        self.folders.unregister(repository)
+
+    def unload(self, name: str, timeout: float, dependents: bool = False) -> None:
         deadline = time.monotonic() + timeout
         with self._name_locks[check_model_name(name)]:
-            if name not in self._configs:
+            if name not in {*self._configs, *self._missing, *self._ambiguous}:
                 loaded = suggest(name, self._configs)
                 raise NotFoundError(f"no model {shorten(name)} is loaded: {loaded}")
-            # An ensemble owns nothing, and a request whose release it lost would pin it.
-            awaited = [] if self._steps(name) else [name]
-            self._unloading.add(name)
-            try:
-                self._refresh(name)
-                poll(lambda: self._dispatcher.is_idle(name), lambda: deadline)
-                reason = f"model {name!r} was unloaded before the request finished"
-                self._dispatcher.fail_calls(reason, name)
-                with _awaiting_deleters():
-                    self._library.call("ServerUnloadModel", self._server, name)
-                    if not poll(lambda: self._are_gone(awaited), lambda: deadline):
-                        self._loader.fail_jobs(reason, name)
-                        poll(lambda: self._are_gone(awaited), lambda: deadline + GRACE)
-            finally:
-                self._unloading.discard(name)
-                self._refresh(name)
+            steps = self._steps(name) - self._asked_for if dependents else set()
+            self._unload(name, timeout)
+            self._dismissed.add(name)
+            self._asked_for.discard(name)
+        for step in sorted(steps, key=lambda step: -len(self._steps(step))):
+            if step in self._configs and not any(step in self._steps(n) for n in [*self._configs]):
+                self.unload(step, deadline - time.monotonic())
+
+    def _unload(self, name: str, timeout: float) -> None:
+        """Refuses new requests, lets the others finish up to the deadline, and frees the model."""
+        deadline = time.monotonic() + timeout
+        # An ensemble owns nothing, and a request whose release it lost would pin it.
+        awaited = [] if self._steps(name) else [name]
+        self._unloading.add(name)
+        try:
+            self._refresh(name)
+            poll(lambda: self._dispatcher.is_idle(name), lambda: deadline)
+            reason = f"model {name!r} was unloaded before the request finished"
+            self._dispatcher.fail_calls(reason, name)
+            with _awaiting_deleters():
+                self._library.call("ServerUnloadModel", self._server, name)
+                if not poll(lambda: self._are_gone(awaited), lambda: deadline):
+                    self._loader.fail_jobs(reason, name)
+                    poll(lambda: self._are_gone(awaited), lambda: deadline + GRACE)
+            if not self.folders.is_own(name):
+                self._forget(name)
+            elif name not in self._in_code:  # Nothing else would free its files.
+                self._forget(name)
+                self.folders.uninstall(name)
+        finally:
+            self._unloading.discard(name)
+            self._refresh(name)
+
+    def is_ready(self, name: str, version: int = -1) -> bool:
+        try:
+            ready = self._library.query("ServerModelIsReady", c_bool, *self._model(name, version))
+        except TritonError:  # Newer cores raise for a model that isn't loaded.
+            return False
+        return bool(ready)
+
+    def are_all_ready(self) -> bool:
+        if self._options.strict_readiness and (
+            self.is_starting
+            or self._missing
+            or not all(self.from_each_model(lambda name: [self.is_ready(name)]))
+        ):
+            return False
+        return bool(self._library.query("ServerIsReady", c_bool, self._server))
+
+    def from_each_model[T](self, read: Callable[[str], list[T]]) -> list[T]:
+        results = []
+        for name in sorted(self._dispatcher.routes):
+            with suppress(TritonError):  # It has just been unloaded.
+                results += read(name)
+        return results
 
     def unload_all(self, reason: str) -> None:
         """Frees every model, however long its own code takes, so that stopping returns at once."""
@@ -148,7 +280,7 @@ class Repository:
 
             poll(is_done, lambda: float("inf"))
 
-        names = list(self._configs)
+        names = [*self._configs, *self._ambiguous]
         with _awaiting_deleters():
             for name in names:
                 self._library.call("ServerUnloadModel", self._server, name)
@@ -158,7 +290,9 @@ class Repository:
 
     def _are_gone(self, names: Iterable[str]) -> bool:
         with suppress(TritonError):  # There is no index once a repository's folder is deleted.
-            busy = {entry["name"] for entry in self.index() if entry.get("state") == "UNLOADING"}
+            busy = {
+                entry["name"] for entry in self.folders.index() if entry.get("state") == "UNLOADING"
+            }
             return busy.isdisjoint(names)
         return True
 
@@ -174,12 +308,9 @@ class Repository:
     def _refresh(self, changed: str) -> None:
         """Triton loads and unloads ensembles with their steps, so one change can reach many."""
         with self._routing:
-            ready = defaultdict(list)
-            for entry in self.index():
-                if entry.get("state") == "READY":
-                    ready[entry["name"]].append(int(entry["version"]))
+            ready = self._ready_versions(changed)
             for name in self._configs.keys() - ready.keys():
-                if not self._library.query("ServerModelIsReady", c_bool, *self._model(name, -1)):
+                if not self.is_ready(name):
                     del self._configs[name]
             stale = {changed} | self._steps(changed) | (ready.keys() - self._configs.keys())
             for name in stale & ready.keys():
@@ -192,6 +323,20 @@ class Repository:
                 else routes[name]
                 for name in self._configs.keys() - self._unloading
             }
+
+    def _ready_versions(self, changed: str) -> dict[str, list[int]]:
+        ready = defaultdict(list)
+        with suppress(TritonError):  # There is no index once a repository's folder is deleted.
+            for entry in self.folders.index():
+                if entry.get("state") == "READY":
+                    ready[entry["name"]].append(int(entry["version"]))
+        if changed not in ready:  # Nor does it list a loaded model whose name two folders have.
+            with suppress(TritonError):
+                metadata = self._library.json("ServerModelMetadata", *self._model(changed, -1))
+                ready[changed] = list(map(int, metadata["versions"]))
+        if self._options.namespacing:
+            self._ambiguous = {name for name in ready if not self.is_ready(name)}
+        return {name: each for name, each in ready.items() if name not in self._ambiguous}
 
     def _model(self, name: str, version: int) -> tuple[object, ...]:
         return self._server, name, c_int64(version)
@@ -218,6 +363,15 @@ class Repository:
             is_stateful=any("sequence_batching" in each for each in reached),
             priority_levels=int(batching.get("priority_levels", 0)),
         )
+
+
+def _config_text(config: Mapping[str, Any]) -> str:
+    try:
+        return json.dumps({**config})
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgumentError(
+            f"config: expected a mapping in the JSON form of Triton's config: {error}"
+        ) from None
 
 
 @contextmanager

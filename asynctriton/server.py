@@ -4,39 +4,37 @@ import asyncio
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 from . import _native
 from ._native import Response, Signature, Stream
+from .control import ModelControl
 from .core.library import PathLike
 from .core.log import logger
 from .engine import Engine
-from .errors import AlreadyExistsError, InvalidArgumentError, check_number, shorten, suggest
+from .errors import AlreadyExistsError, InvalidArgumentError, shorten, suggest
+from .inspection import Inspection
 from .mapping import Outcome, Requests, Results, Window
 from .models.definition import Definition
-from .models.ensemble import Ensemble
-from .options import Options
+from .options import Options, ServerOptions
 from .pool import Pool
 from .repository import GRACE
 from .sequence import Sequence
-from .threads import in_thread
 
 type Inputs = Mapping[str, Any]
 type Parameters = Mapping[str, str | int | float | bool]
 
 
-class Server:
+class Server(ModelControl, Inspection):
     """Triton's core, inside this process. Any thread and any event loop may use it.
 
     `repository` is a folder of models in Triton's layout, `models` are made in code, and
     `backend_directory` holds native backends. `Options` lists the other keywords.
     """
-
-    _engine: Engine | None = None
 
     def __init__(
         self,
@@ -44,7 +42,7 @@ class Server:
         *,
         models: Iterable[Definition] = (),
         backend_directory: PathLike | None = None,
-        **options: Any,
+        **options: Unpack[ServerOptions],
     ) -> None:
         known = [field.name for field in fields(Options)]
         for name in options.keys() - known:
@@ -52,7 +50,7 @@ class Server:
         self.options = Options(**options)
         self.pool = Pool()
         folders = [repository] if isinstance(repository, str | os.PathLike) else repository or ()
-        self._repositories = [Path(folder).absolute() for folder in folders]
+        self._repositories = list(dict.fromkeys(Path(folder).absolute() for folder in folders))
         self._backend_directory = Path(backend_directory).absolute() if backend_directory else None
         self._definitions = _by_name(models)
         self._dispatcher = _native.Dispatcher()
@@ -66,15 +64,7 @@ class Server:
         )
         try:
             await asyncio.wrap_future(engine.started)
-            # Steps come before the ensembles that use them.
-            in_code = self._definitions
-            in_order: list[str | Definition] = [
-                *(each for each in in_code.values() if not isinstance(each, Ensemble)),
-                *(name for name in await self._use(engine.repository.names) if name not in in_code),
-                *(each for each in in_code.values() if isinstance(each, Ensemble)),
-            ]
-            for model in in_order:
-                await self.load(model)
+            await self._load_at_start(self._definitions)
         except BaseException as error:
             await self.__aexit__(type(error), error, None)
             raise
@@ -202,17 +192,6 @@ class Server:
         """A series of requests to a stateful model, for use with `async with`."""
         return Sequence(self._dispatcher, model, id)
 
-    async def load(self, model: str | Definition) -> None:
-        """Loads a model of the repository by name, or one made in code.
-
-        A loaded model of that name is replaced, and no request fails for it.
-        """
-        await self._use(self._started().repository.load, model, asyncio.get_running_loop())
-
-    async def unload(self, name: str, *, timeout: float | None = None) -> None:
-        """Lets the model's requests finish for `timeout` seconds, fails the rest, and frees it."""
-        await self._use(self._started().repository.unload, name, self._timeout(timeout))
-
     @property
     def models(self) -> list[str]:
         """The names of the loaded models."""
@@ -222,20 +201,6 @@ class Server:
         """What a loaded model takes and gives."""
         route = self._dispatcher.route_to(model)
         return route.latest if version is None else route.version(version)
-
-    def _started(self) -> Engine:
-        self._dispatcher.check_open()
-        assert self._engine
-        return self._engine
-
-    async def _use[T](self, function: Callable[..., T], *arguments: object) -> T:
-        return await in_thread(self._started().use, function, *arguments)
-
-    def _timeout(self, timeout: float | None) -> float:
-        if timeout is None:
-            return self.options.close_timeout
-        check_number("timeout", timeout, whole=False)
-        return timeout
 
 
 def _by_name(models: Iterable[Definition]) -> dict[str, Definition]:

@@ -57,7 +57,7 @@ class Library:
 
     def call(self, name: str, *arguments: object) -> None:
         """Calls a function that returns an error, and raises that."""
-        _native.check_status(self.function(name)(*map(_to_c, arguments)) or 0)
+        _native.check_status(self.function(name)(*map(to_c, arguments)) or 0)
 
     def create(self, name: str, *arguments: object) -> c_void_p:
         """Calls a function whose first argument receives a new object."""
@@ -82,27 +82,34 @@ class Library:
             self.call("MessageDelete", message)
 
     @contextmanager
-    def parameters(self, values: Iterable[tuple[str, str | bytes]]) -> Iterator[tuple[Any, Any]]:
-        """An array of Triton's parameters and its length. It borrows `bytes` values."""
+    def server_options(self) -> Iterator[c_void_p]:
+        options = self.create("ServerOptionsNew")
+        try:
+            yield options
+        finally:
+            self.call("ServerOptionsDelete", options)
+
+    @contextmanager
+    def parameters(self, values: Iterable[tuple[str, str]]) -> Iterator[tuple[Any, Any]]:
+        """An array of Triton's parameters and its length."""
         made = []
-        content: tuple[object, object]
         try:
             for name, value in values:
-                if isinstance(value, str):
-                    new, content = "ParameterNew", (_STRING_PARAMETER, _to_c(value))
-                else:
-                    new, content = "ParameterBytesNew", (value, c_uint64(len(value)))
-                made.append(self.function(new)(_to_c(name), *content))
+                new = self.function("ParameterNew")
+                made.append(new(to_c(name), _STRING_PARAMETER, to_c(value)))
             yield (c_void_p * len(made))(*made), c_uint64(len(made))
         finally:
             for parameter in made:
                 self.function("ParameterDelete", None)(c_void_p(parameter))
 
 
-def _to_c(argument: object) -> object:
+def to_c(argument: object) -> object:
     if not isinstance(argument, str | os.PathLike):
         return argument
-    encoded = os.fsencode(argument)
+    try:
+        encoded = os.fsencode(argument)
+    except UnicodeEncodeError:
+        raise InvalidArgumentError(f"{shorten(argument)} is not valid Unicode") from None
     if b"\0" in encoded:
         raise InvalidArgumentError(f"Triton can't take the NUL in {shorten(argument)}")
     return encoded

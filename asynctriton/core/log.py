@@ -6,6 +6,7 @@ and block a thread that holds the GIL.
 
 import ctypes
 import functools
+import itertools
 import json
 import logging
 import os
@@ -16,14 +17,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .library import Library
+
 logger = logging.getLogger("asynctriton.triton")
 logger.addHandler(logging.NullHandler())
 
 _LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "I": logging.INFO}
-_ENTRY = re.compile(r"^([EWI])\d{4} [\d:.]+ \d+ (\S+):(\d+)\] ", re.MULTILINE)
+_ENTRY = re.compile(r"^([EWI])\d{4} (\d\d):(\d\d):([\d.]+) \d+ (\S+):(\d+)\] ", re.MULTILINE)
 # What the core says at start on any machine without a GPU.
 _NO_GPU = re.compile(r"CudaDriverHelper|CUDA driver version is insufficient|no CUDA-capable device")
+_PARSE_ERROR = re.compile(rb"^.*Error parsing text-format [\w.]+: (.*)\n", re.MULTILINE)
 _PUNCH_HOLE_AND_KEEP_SIZE = 3
+_A_DAY = 24 * 3600
+
+_redirecting = threading.Lock()
 
 
 class Log:
@@ -33,22 +40,44 @@ class Log:
         self._offset = 0
         self._lock = threading.RLock()
         self._captures: list[list[str]] = []
+        self._level: int | None = None  # As Triton has it.
         self.path = f"/proc/self/fd/{self._fd}"
+
+    def follow_level(self, library: Library) -> None:
+        """Has Triton write only what the logger wants, and the errors that exceptions quote."""
+        with self._lock:
+            level = max(logger.getEffectiveLevel(), logger.manager.disable + 1)
+            if level == self._level:
+                return
+            self.forward()
+            self._level = level
+            # These act at once on the process's logger, whichever options they are given.
+            with library.server_options() as options:
+                for name, value in [
+                    ("Error", ctypes.c_bool(True)),
+                    ("Warn", ctypes.c_bool(level <= logging.WARNING)),
+                    ("Info", ctypes.c_bool(level <= logging.INFO)),
+                    ("Verbose", max(logging.DEBUG + 1 - level, 0)),
+                ]:
+                    library.call(f"ServerOptionsSetLog{name}", options, value)
 
     def forward(self) -> None:
         """Hands `logging` what Triton has written since the last call."""
         with self._lock:
             fields = _ENTRY.split(self._read())[1:]
-            for letter, file, line, body in zip(*[iter(fields)] * 4, strict=True):
+            for letter, *clock, file, line, body in itertools.batched(fields, 7, strict=True):
                 message = _unquote(body.rstrip("\n"))
                 level = logging.DEBUG if _NO_GPU.search(message) else _LEVELS[letter]
+                if level == logging.INFO and self._level and self._level <= logging.DEBUG:
+                    level = logging.DEBUG  # Triton marks its verbose lines as info too.
                 if level == logging.ERROR:
                     for errors in self._captures:
                         errors.append(message)
                 if logger.isEnabledFor(level):
-                    logger.handle(
-                        logger.makeRecord(logger.name, level, file, int(line), message, (), None)
+                    record = logger.makeRecord(
+                        logger.name, level, file, int(line), message, (), None
                     )
+                    logger.handle(_backdated(record, *map(float, clock)))
 
     @contextmanager
     def capture_errors(self) -> Iterator[list[str]]:
@@ -72,6 +101,31 @@ class Log:
             start, length = ctypes.c_int64(0), ctypes.c_int64(self._offset)
             ctypes.CDLL(None).fallocate(self._fd, _PUNCH_HOLE_AND_KEEP_SIZE, start, length)
         return data.decode(errors="backslashreplace")
+
+
+def _backdated(
+    record: logging.LogRecord, hours: float, minutes: float, seconds: float
+) -> logging.LogRecord:
+    """Gives a record the time of day, in UTC, at which Triton wrote it."""
+    record.created -= (record.created - 3600 * hours - 60 * minutes - seconds) % _A_DAY
+    record.msecs = record.created % 1 * 1000 // 1
+    return record
+
+
+@contextmanager
+def capture_parse_errors() -> Iterator[list[str]]:
+    """Gives a list that, after the block, has what protobuf's parser wrote to stderr during it."""
+    errors: list[str] = []
+    with _redirecting, tempfile.TemporaryFile() as file, os.fdopen(os.dup(2), "wb") as stderr:
+        os.dup2(file.fileno(), 2)
+        try:
+            yield errors
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            file.seek(0)
+            written = file.read()
+            errors += (each.decode(errors="replace") for each in _PARSE_ERROR.findall(written))
+            stderr.write(_PARSE_ERROR.sub(b"", written))
 
 
 def _unquote(body: str) -> str:
