@@ -73,4 +73,5 @@ include "dispatcher.pxi"  # all the calls of one server
 # The model's side
 include "job.pxi"         # a request, as a model sees it
 include "batch.pxi"       # many jobs to one set of arrays, and back
+include "model_py.pxi"    # the responses of a model.py
 include "backend.pxi"     # the entry points that Triton calls

@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..._native import Responder
 from ...errors import InvalidArgumentError, NotFoundError, shorten
 from ..loading import Executor, LoadedModel
 from . import utils
 from .config import ModelConfig
 from .imports import Scope
 from .instance import Instance
-from .responses import Rules
 
 sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = utils
 
@@ -50,7 +50,7 @@ class LoadedPython(LoadedModel):
             "model_name": self.name,
         }
         scope, model_class = vars(self).pop("_spare", None) or self._import()
-        return Instance(scope, model_class, Rules(self.config), arguments)
+        return Instance(scope, model_class, Responder(self.config), arguments)
 
     def close(self) -> None:
         if spare := vars(self).pop("_spare", None):

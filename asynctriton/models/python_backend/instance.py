@@ -8,16 +8,17 @@ from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from ..._native import Job, current_jobs
+from ..._native import Job, Responder, current_jobs
 from ...errors import InternalError, TritonError, shorten
 from .imports import Scope
 from .requests import ReceivedRequest
-from .responses import Rules
 
 
 class Instance:
-    def __init__(self, scope: Scope, kind: type, rules: Rules, arguments: dict[str, str]) -> None:
-        self._rules = rules
+    def __init__(
+        self, scope: Scope, kind: type, responder: Responder, arguments: dict[str, str]
+    ) -> None:
+        self._responder = responder
         self._loop: _OwnLoop | None = None
         with ExitStack() as stack:
             stack.callback(scope.close)
@@ -37,11 +38,11 @@ class Instance:
         requests = []
         for job in jobs:
             if job.cancelled:
-                self._fail(job, None)
+                self._responder.fail(job, None)
             elif job.only_ends_sequence:
                 job.finish()
             else:
-                requests.append(ReceivedRequest(job, self._rules))
+                requests.append(ReceivedRequest(job, self._responder))
         if not requests:
             return
         token = current_jobs.set(jobs)
@@ -49,13 +50,13 @@ class Instance:
             responses = self._model.execute(requests.copy())
             if type(responses) is not list and inspect.iscoroutine(responses):
                 running = self._start(self._conclude_later(requests, responses))
-                if not self._rules.decoupled:
+                if not self._responder.decoupled:
                     running.result()
             else:
                 self._conclude(requests, responses)
         except BaseException as error:
             for job in jobs:
-                self._fail(job, error)
+                self._responder.fail(job, error)
         finally:
             current_jobs.reset(token)
 
@@ -66,35 +67,31 @@ class Instance:
             self._conclude(requests, await responses)
         except BaseException as error:
             for request in requests:
-                self._fail(request._job, error)
+                self._responder.fail(request._job, error)
 
     def _conclude(self, requests: list[ReceivedRequest], responses: Any) -> None:
-        rules = self._rules
+        responder = self._responder
         if responses is None:
             responses = [None] * len(requests)
         elif not isinstance(responses, list | tuple) or len(responses) != len(requests):
-            expected = "None" if rules.decoupled else f"a list of {len(requests)} responses"
+            expected = "None" if responder.decoupled else f"a list of {len(requests)} responses"
             raise InternalError(f"expected execute to return {expected}, got {shorten(responses)}")
         for request, response in zip(requests, responses):  # noqa: B905
             try:
                 if response is None:
                     if request._is_rescheduled:
                         request._job.reschedule()
-                    elif request._sender is None and not rules.decoupled:
+                    elif request._sender is None and not responder.decoupled:
                         raise InternalError("execute returned None in place of a response")
-                elif rules.decoupled or request._is_rescheduled:
+                elif responder.decoupled or request._is_rescheduled:
                     raise InternalError(
                         "execute returned a response, but a decoupled model uses its sender, and "
                         "a rescheduled request gets None"
                     )
                 else:
-                    rules.respond(request._job, response, True)
+                    responder.respond(request._job, response, True)
             except TritonError as error:
-                self._fail(request._job, error)
-
-    def _fail(self, job: Job, error: BaseException | None) -> None:
-        if not self._rules.hands_back(job):
-            job.fail(error)
+                self._responder.fail(request._job, error)
 
     def _call(self, method: str, *arguments: object) -> Any:
         if hasattr(self._model, method):

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..._native import Job
+from ..._native import InferenceResponse, InferenceResponseSender, Job, Responder
 from ...errors import shorten
 from . import scripting
 from .errors import TritonModelException
-from .responses import InferenceResponse, InferenceResponseSender, Rules
 from .tensors import Tensor
 
 SEQUENCE_START, SEQUENCE_END = 1, 2
@@ -125,9 +124,9 @@ class ReceivedRequest(InferenceRequest):
     _sender: InferenceResponseSender | None = None
     _is_rescheduled = False
 
-    def __init__(self, job: Job, rules: Rules) -> None:
+    def __init__(self, job: Job, responder: Responder) -> None:
         self._job = job
-        self._rules = rules
+        self._responder = responder
         self._flags = job.flags
         self._tensors = [Tensor(name, array) for name, array in job.inputs().items()]
 
@@ -148,11 +147,11 @@ class ReceivedRequest(InferenceRequest):
 
     def get_response_sender(self) -> InferenceResponseSender:
         if self._sender is None:
-            self._sender = InferenceResponseSender(self._job, self._rules)
+            self._sender = InferenceResponseSender(self._job, self._responder)
         return self._sender
 
     def set_release_flags(self, flags: int) -> None:
-        if flags == RELEASE_RESCHEDULE and not self._rules.is_iterative:
+        if flags == RELEASE_RESCHEDULE and not self._responder.is_iterative:
             raise TritonModelException(
                 "rescheduling needs `sequence_batching { iterative_sequence: true }` in the config"
             )

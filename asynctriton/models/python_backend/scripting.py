@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from ... import _native, errors
-from ..._native import Response, Stream
+from ..._native import InferenceResponse, Response, Stream
 from .errors import TritonError, TritonModelException
 from .imports import calling_scope, newest_scope
-from .responses import InferenceResponse
 from .tensors import Tensor
 
 if TYPE_CHECKING:

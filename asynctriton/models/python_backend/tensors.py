@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._native import NamedArray
 from ...errors import shorten
 from ...spec import datatype_of, dtype_of
 from .errors import TritonModelException
@@ -18,24 +19,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class Tensor:
-    """A named array. It is not copied until the response that holds it is sent."""
-
-    __slots__ = "_array", "_name"
-
-    def __init__(self, name: str, numpy_array: NDArray[Any]) -> None:
-        if type(numpy_array) is not np.ndarray:
-            numpy_array = _as_array(name, numpy_array)
-        if numpy_array.dtype.hasobject:
-            numpy_array = _as_strings(numpy_array)
-        self._name = name
-        self._array = numpy_array
-
-    def name(self) -> str:
-        return self._name
-
-    def as_numpy(self) -> NDArray[Any]:
-        return self._array
+class Tensor(NamedArray):
+    __slots__ = ()
 
     def shape(self) -> list[int]:
         return list(self._array.shape)
@@ -102,17 +87,3 @@ class _Capsule:
 
 def _type_code(capsule: object) -> ctypes.c_uint8:
     return ctypes.c_uint8.from_address(_capsule_pointer(capsule, b"dltensor") + _TYPE_CODE_OFFSET)
-
-
-def _as_array(name: str, value: object) -> NDArray[Any]:
-    if value is None:
-        raise TritonModelException(f"tensor {name!r}: expected an array, got None")
-    return np.asarray(value, object if type(value) is bytes else None)
-
-
-def _as_strings(array: NDArray[Any]) -> NDArray[Any]:
-    """NVIDIA's backend sends any other object as its `str`, and models rely on that."""
-    if set(map(type, array.flat)) <= {bytes, str}:
-        return array
-    items = [item if isinstance(item, bytes) else str(item) for item in array.flat]
-    return np.array(items, object).reshape(array.shape)

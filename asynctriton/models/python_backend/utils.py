@@ -7,19 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ..._native import InferenceResponse as InferenceResponse
+from ..._native import InferenceResponseSender as InferenceResponseSender
 from ...spec import datatype_of, dtype_of
-from . import requests, responses
+from . import requests
 from .config import ModelConfig as ModelConfig
 from .errors import TritonError as TritonError
 from .errors import TritonModelException as TritonModelException
 from .requests import InferenceRequest as InferenceRequest
 from .requests import InferenceTrace as InferenceTrace
 from .requests import PreferredMemory as PreferredMemory
-from .responses import InferenceResponse as InferenceResponse
-from .responses import InferenceResponseSender as InferenceResponseSender
-from .responses import (
-    using_decoupled_model_transaction_policy as using_decoupled_model_transaction_policy,
-)
 from .scripting import ResponseIterator as ResponseIterator
 from .scripting import calling_model
 from .tensors import Tensor as Tensor
@@ -28,7 +25,7 @@ TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = requests.SEQUENCE_START
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = requests.SEQUENCE_END
 TRITONSERVER_REQUEST_RELEASE_ALL = requests.RELEASE_ALL
 TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = requests.RELEASE_RESCHEDULE
-TRITONSERVER_RESPONSE_COMPLETE_FINAL = responses.FINAL
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 TRITONSERVER_MEMORY_CPU = requests.MEMORY_CPU
 TRITONSERVER_MEMORY_GPU = requests.MEMORY_GPU
 
@@ -75,8 +72,12 @@ def get_input_tensor_by_name(inference_request: InferenceRequest, name: str) -> 
     return None
 
 
-def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Tensor | None:
-    return next((tensor for tensor in inference_response._tensors if tensor._name == name), None)
+def get_output_tensor_by_name(inference_response: InferenceResponse, name: str) -> Any:
+    return next((each for each in inference_response.output_tensors() if each._name == name), None)
+
+
+def using_decoupled_model_transaction_policy(model_config: Mapping[str, Any]) -> bool:
+    return bool(model_config.get("model_transaction_policy", {}).get("decoupled", False))
 
 
 def get_input_config_by_name(model_config: Mapping[str, Any], name: str) -> dict[str, Any] | None:

@@ -1,0 +1,137 @@
+# The part of triton_python_backend_utils that runs once for each response. The rest is Python.
+
+from asynctriton.models.python_backend.errors import TritonError as ResponseError, TritonModelException
+
+
+cdef class NamedArray:
+    """The base of a model.py's Tensor. The array is not copied until its response is sent."""
+
+    cdef readonly str _name
+    cdef readonly cnp.ndarray _array
+
+    def __init__(self, str name not None, numpy_array):
+        if numpy_array is None:
+            raise TritonModelException(f"tensor {name!r}: expected an array, got None")
+        if not PyArray_CheckExact(numpy_array):
+            numpy_array = np.asarray(numpy_array, object if type(numpy_array) is bytes else None)
+        self._name = name
+        self._array = <cnp.ndarray>numpy_array
+        # NVIDIA's backend sends any other object as its `str`, and models rely on that.
+        if cnp.PyArray_TYPE(self._array) == cnp.NPY_OBJECT and set(map(type, numpy_array.flat)) - {bytes, str}:
+            items = [item if isinstance(item, bytes) else str(item) for item in numpy_array.flat]
+            self._array = np.array(items, object).reshape(numpy_array.shape)
+
+    def name(self):
+        return self._name
+
+    def as_numpy(self):
+        return self._array
+
+
+@cython.final
+@cython.freelist(64)
+cdef class InferenceResponse:
+    cdef tuple tensors
+    cdef object failure
+    cdef dict _parameters
+
+    def __cinit__(self, output_tensors=(), error=None, parameters=None):
+        self.tensors = tuple(output_tensors or ())
+        for tensor in self.tensors:
+            if not isinstance(tensor, NamedArray):
+                raise TritonModelException(f"expected a pb_utils.Tensor, got {shorten(tensor)}")
+        if error is not None and not isinstance(error, ResponseError):
+            raise TritonModelException(f"expected a pb_utils.TritonError, got {shorten(error)}")
+        self.failure = error
+        if parameters:
+            self._parameters = dict(parameters)
+
+    def output_tensors(self):
+        return list(self.tensors)
+
+    def has_error(self):
+        return self.failure is not None
+
+    def error(self):
+        return self.failure
+
+    def parameters(self):
+        return json.dumps(self._parameters or {})
+
+
+@cython.final
+cdef class Responder:
+    """Turns a model's responses into answers to its jobs, as its config says."""
+
+    cdef readonly bint decoupled
+    cdef readonly bint is_iterative
+    cdef set outputs
+
+    def __cinit__(self, dict config not None):
+        self.decoupled = config.get("model_transaction_policy", {}).get("decoupled", False)
+        self.is_iterative = config.get("sequence_batching", {}).get("iterative_sequence", False)
+        self.outputs = {output["name"] for output in config["output"]}
+
+    cpdef respond(self, job, given, bint final):
+        if type(given) is not InferenceResponse:
+            raise InternalError(f"expected a pb_utils.InferenceResponse, got {shorten(given)}")
+        cdef InferenceResponse response = <InferenceResponse>given
+        if response.failure is not None:
+            return self.fail(job, error_for(response.failure.code(), response.failure.message()))
+        if final and self.hands_back(job):
+            return
+        if response._parameters is not None:
+            job.response_parameters = response._parameters.copy()
+        cdef dict arrays = {}
+        for tensor in response.tensors:
+            # As on NVIDIA's backend, a tensor that the config doesn't name is left out.
+            if (<NamedArray>tensor)._name in self.outputs:
+                arrays[(<NamedArray>tensor)._name] = (<NamedArray>tensor)._array
+        job.send(arrays, final)
+
+    cpdef fail(self, job, error):
+        if not self.hands_back(job):
+            job.fail(error)
+
+    cdef bint hands_back(self, job) except -1:
+        """Triton frees a cancelled iterative request's slot only if it is rescheduled."""
+        if self.is_iterative and job.cancelled:
+            job.reschedule()
+            return True
+        return False
+
+
+@cython.final
+cdef class InferenceResponseSender:
+    """Answers one request, from any thread. If it is dropped before FINAL, the request fails."""
+
+    cdef object job
+    cdef Responder responder
+    cdef bint has_responded
+    cdef bint is_closed
+
+    def __cinit__(self, job, Responder responder not None):
+        self.job = job
+        self.responder = responder
+
+    def is_cancelled(self):
+        return not self.is_closed and self.job.cancelled
+
+    def send(self, response=None, int flags=0):
+        cdef bint decoupled = self.responder.decoupled
+        if self.is_closed:
+            raise TritonModelException("this request has already had its FINAL flag")
+        if flags != RESPONSE_FINAL and (flags or response is None):
+            raise TritonModelException("expected a response, the FINAL flag or both")
+        if not decoupled and self.has_responded == (response is not None):
+            raise TritonModelException("a model that is not decoupled sends exactly one response")
+        self.is_closed = flags
+        try:
+            if response is not None:
+                self.has_responded = True
+                self.responder.respond(self.job, response, self.is_closed or not decoupled)
+            elif decoupled and not self.responder.hands_back(self.job):
+                self.job.finish()
+        except TritonError as error:
+            self.responder.fail(self.job, error)
+            raise TritonModelException(str(error)) from None
