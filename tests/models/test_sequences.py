@@ -1,0 +1,166 @@
+import asyncio
+import gc
+import threading
+
+import numpy as np
+import pytest
+from support import eventually, probe_config, write_model
+
+from asynctriton import (
+    AlreadyExistsError,
+    InternalError,
+    InvalidArgumentError,
+    Server,
+    Spec,
+    TritonError,
+    current_context,
+    model,
+)
+
+SCALARS = {"inputs": {"x": Spec("int64")}, "outputs": {"y": Spec("int64")}}
+
+
+class Token:
+    alive = 0
+
+    def __init__(self):
+        Token.alive += 1
+
+    def __del__(self):
+        Token.alive -= 1
+
+
+def digits(gate=None, **options):
+    """Appends each x to a number, so that the order shows."""
+
+    @model(**SCALARS, stateful=True, **options)
+    def digits(x):
+        state = current_context().state
+        if "token" not in state:
+            state["token"] = Token()
+        if x == -1:
+            raise ValueError("not a digit")
+        if x == -2:
+            gate.wait()
+        state["number"] = 10 * state.get("number", 0) + int(x)
+        return {"y": state["number"]}
+
+    return digits
+
+
+async def spell(server, number, id=None):
+    async with server.sequence("digits", id) as sequence:
+        x = np.zeros((), np.int64)
+        calls = []
+        for x[...] in map(int, str(number)):
+            calls.append(sequence.infer({"x": x}))
+        return int((await asyncio.gather(*reversed(calls)))[0]["y"])
+
+
+async def test_each_sequence_has_its_own_state_and_order():
+    async with Server(models=[digits(max_sequences=2)], max_in_flight=2) as server:
+        numbers = {None: 123456, 7: 654321, "7": 111, 2**64 - 1: 90807, "chat": 42}
+        spelled = await asyncio.gather(*(spell(server, n, id) for id, n in numbers.items()))
+        assert spelled == [*numbers.values()]
+        assert await spell(server, 5, "chat") == 5
+        assert Token.alive == 0
+
+
+@pytest.mark.parametrize("leave", ["error", "cancel", "timeout", "end", "unused", "bad input"])
+async def test_the_slot_and_state_are_freed_however_a_sequence_ends(leave):
+    gate = threading.Event()
+
+    async def use():
+        async with server.sequence("digits") as sequence:
+            if leave != "unused":
+                await sequence.infer({"x": 1}, end=leave == "end")
+            if leave in ("cancel", "timeout"):
+                await sequence.infer({"x": -2}, timeout=0.01 if leave == "timeout" else None)
+            if leave in ("error", "bad input"):
+                await sequence.infer({"x": -1 if leave == "error" else "one"})
+
+    async with Server(models=[digits(gate, max_sequences=1)]) as server:
+        task = asyncio.create_task(use())
+        if leave == "cancel":
+            await asyncio.sleep(0.02)
+            task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        gate.set()
+        assert await spell(server, 987) == 987
+        del task
+        await eventually(lambda: gc.collect() >= 0 and Token.alive == 0)
+
+
+async def test_a_sequence_cancelled_while_it_waits_for_a_slot_takes_none():
+    async with Server(models=[digits(max_sequences=1)]) as server:
+        async with server.sequence("digits") as first:
+            await first.infer({"x": 1})
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(spell(server, 22), 0.02)
+        assert await spell(server, 33) == 33
+
+
+async def test_a_sequence_goes_on_after_an_error_but_not_after_a_cancel():
+    gate = threading.Event()
+    async with Server(models=[digits(gate)]) as server, server.sequence("digits") as sequence:
+        await sequence.infer({"x": 1})
+        with pytest.raises(InternalError, match="not a digit"):
+            await sequence.infer({"x": -1})
+        assert (await sequence.infer({"x": 2}))["y"] == 12
+        with pytest.raises(TimeoutError):
+            await sequence.infer({"x": -2}, timeout=0.01)
+        gate.set()
+        with pytest.raises(InvalidArgumentError, match="state is unknown"):
+            await sequence.infer({"x": 3})
+
+
+@pytest.mark.one_loop
+async def test_a_slow_client_keeps_its_sequence():
+    async with Server(models=[digits()]) as server, server.sequence("digits") as sequence:
+        await sequence.infer({"x": 1})
+        await asyncio.sleep(1.2)  # Longer than Triton's own idle timer.
+        assert (await sequence.infer({"x": 2}))["y"] == 12
+
+
+async def test_a_stateful_batch_is_never_run_twice():
+    calls = []
+
+    @model(**SCALARS, stateful=True, max_batch_size=2, max_queue_delay=0.3)
+    def total(x):
+        calls.append(x.tolist())
+        for request in current_context().requests:
+            request.state["seen"] = True
+        raise ValueError
+
+    async def once(x):
+        async with server.sequence("total") as sequence:
+            await sequence.infer({"x": x}, end=True)
+
+    async with Server(models=[total]) as server:
+        outcomes = await asyncio.gather(once(1), once(2), return_exceptions=True)
+    assert all(isinstance(each, InternalError) for each in outcomes)
+    assert calls == [[1, 2]]
+
+
+async def test_a_native_backend_frees_its_slot_too(server, repository):
+    scheduler = "sequence_batching { oldest { max_candidate_sequences: 1 } }"
+    write_model(repository, "native", probe_config(extra=scheduler))
+    await server.load("native")
+    for n in range(3):
+        async with server.sequence("native") as sequence:
+            assert (await sequence.infer({"x": [n]}, timeout=0.9))["x_out"] == n
+
+
+async def test_misuse_is_named(serve):
+    async with serve(models=[digits()]) as server:
+        with pytest.raises(InvalidArgumentError, match="not stateful"):
+            await server.sequence("echo").__aenter__()
+        with pytest.raises(TritonError, match="correlation ID"):
+            await server.infer("digits", {"x": 1})
+        with pytest.raises(InvalidArgumentError, match="sequence id"):
+            await spell(server, 1, id=0)
+        async with server.sequence("digits", 5) as sequence:
+            with pytest.raises(AlreadyExistsError):
+                await spell(server, 1, id=5)
+        with pytest.raises(InvalidArgumentError, match="has ended"):
+            await sequence.infer({"x": 1})
