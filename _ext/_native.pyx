@@ -7,25 +7,30 @@ Structs are shared with Triton's threads and have locks. Classes are guarded by 
 
 cimport cython
 cimport numpy as cnp
+from cpython.buffer cimport PyBUF_READ
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
-from cpython.contextvars cimport PyContext_Enter, PyContext_Exit
+from cpython.contextvars cimport PyContext_CopyCurrent, PyContext_Enter, PyContext_Exit
+from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
 from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t, uintptr_t
-from libc.stdio cimport snprintf
-from libc.stdlib cimport calloc, free
+from libc.stdio cimport FILE, fclose, fputc, fputs, snprintf
+from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy, strcmp, strlen
 from posix.dlfcn cimport dlsym
 from posix.mman cimport (
     MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, munmap
 )
+from posix.stdio cimport open_memstream
 from posix.stdlib cimport posix_memalign
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
 from posix.unistd cimport close
 
 import asyncio
+import collections
 import contextvars
+import hashlib
 import json
 import numbers
 import os
@@ -46,6 +51,7 @@ from asynctriton.errors import (
     shorten,
     suggest,
 )
+from asynctriton.forms import Chunks, PerHostPolicy, Raw, SequenceStep, top_k
 from asynctriton.spec import datatype_of, dtype_of
 from asynctriton.values import to_array
 
@@ -56,16 +62,20 @@ include "triton.pxi"      # Triton's function table and errors
 include "pool.pxi"        # memory in size classes
 include "signature.pxi"   # what a model takes and gives
 include "payload.pxi"     # values to tensors' bytes, and back
+include "forms.pxi"       # inputs in pieces
 include "parameters.pxi"  # typed parameters, both ways
 
 # The caller's side
 include "mailbox.pxi"     # Triton's threads to the event loop
 include "admission.pxi"   # the bound on requests in flight
 include "record.pxi"      # a response, copied out of Triton
+include "cache.pxi"       # what makes Triton's response cache safe
 include "flight.pxi"      # a request, as Triton's callbacks see it
 include "response.pxi"    # a response, as the caller sees it
 include "awaitable.pxi"   # how a task waits for one
+include "route.pxi"       # what it needs to know of its model
 include "options.pxi"     # a request's keywords
+include "trace.pxi"       # what Triton reports of a traced request
 include "call.pxi"        # a request, as the caller sees it
 include "stream.pxi"      # a call's responses, one at a time
 include "dispatcher.pxi"  # all the calls of one server

@@ -25,6 +25,8 @@ cdef class Call(Pending):
     cdef Flight flight
     cdef object timer
     cdef Waiter waiter
+    cdef bytes digest            # Its key in the route's cache.
+    cdef TraceLog trace
 
     cdef public bint is_internal # A model made it, so it skips admission.
     cdef bint is_stream
@@ -33,6 +35,7 @@ cdef class Call(Pending):
     cdef bint is_over            # Nothing more will join them.
     cdef object failure          # Raised after them.
     cdef object cause            # What our backend saw the model raise.
+    cdef object failed_step      # The error of a step of ours, which the ensemble never sees.
     cdef bint is_cancelled
     cdef list watchers           # Jobs that want to hear of a cancel, or of room to go on.
     cdef bint has_paused
@@ -44,8 +47,7 @@ cdef class Call(Pending):
         """Makes the request a step of a sequence. The flags may change until it is started."""
         if self.options is None:
             self.options = Options.__new__(Options)
-        self.options.sequence_id = sequence_id
-        self.options.sequence_flags = start * SEQUENCE_START | end * SEQUENCE_END
+        self.options.join_sequence(sequence_id, start, end)
         self.options.only_ends_sequence = only_ends
 
     def closing_call(self):
@@ -66,6 +68,9 @@ cdef class Call(Pending):
             self.signature = self.options.check(self.route)
         self.payloads = self.signature.read_inputs(self.inputs, snapshot)
         self.inputs = None
+        if self.route.cache is not None:
+            self.digest = digest_of(self.signature, self.payloads, self.options)
+            self.flight.is_cached = self.digest is not None
         self.stage = PREPARED
 
     cpdef start(self):
@@ -80,7 +85,11 @@ cdef class Call(Pending):
         init_flight(&self.flight, <PyObject*>self, self.mailbox.inbox)
         self.flight.buffer_limit = self.dispatcher.stream_buffer
         self.flight.is_decoupled = self.signature.decoupled
+        self.flight.takes_cancel = self.route.takes_cancel
+        self.flight.wants_labels = self.route.has_labels and len(self.signature.labels) < len(self.signature.outputs)
         self.stage = WAITING
+        if (tracing := self.dispatcher.tracing_for(self.options)) is not None:
+            self.trace = begin_trace(tracing, "" if self.options is None else self.options.id)
         if not skips_admission:
             for payload in self.payloads:
                 self.flight.ticket.size += payload.size
@@ -98,21 +107,29 @@ cdef class Call(Pending):
             self.timer = self.mailbox.loop.call_later(self.options.timeout, self.expire)
 
     cdef int submit(self) except -1:
+        global entry_to_look_up
         cdef Request* request = NULL
-        cdef Error* error
+        cdef void* trace = NULL
         try:
             if not self.is_cancelled:
                 self.build(&request)
+                if self.digest is not None:
+                    entry_to_look_up = self.route.cache.find(self.digest)
+                if self.trace is not None:
+                    trace = self.trace.create_trace()
                 self.flight.request = request
                 self.stage = FLYING
                 # The GIL stays held: this returns in a microsecond or two.
-                return check(triton.ServerInferAsync(self.dispatcher.server, request, NULL))
+                return check(triton.ServerInferAsync(self.dispatcher.server, request, trace))
         except TritonError as refusal:
             self.end(refusal.with_traceback(None))
         # No callback follows a refusal.
+        entry_to_look_up = 0
         self.flight.request = NULL
         if request:
             triton.InferenceRequestDelete(request)
+        if trace and trace == unclaimed_trace:
+            on_trace_release(trace, NULL)
         leave_gate(self.flight.gate, &self.flight.ticket)
         return self.land()
 
@@ -121,11 +138,8 @@ cdef class Call(Pending):
         check(triton.InferenceRequestNew(slot, self.dispatcher.server, self.signature.encoded_name, version))
         cdef Request* request = slot[0]
         cdef Payload payload
-        cdef const char* name
         for payload in self.payloads:
-            name = PyBytes_AS_STRING(payload.port.encoded_name)
-            check(triton.InferenceRequestAddInput(request, name, payload.datatype, payload.shape, payload.rank))
-            check(triton.InferenceRequestAppendInputData(request, name, payload.data, payload.size, MEMORY_CPU, 0))
+            add_input(request, payload)
         if self.options is not None:
             self.options.apply(request)
         if self.route.reaches_our_backend:
@@ -139,11 +153,15 @@ cdef class Call(Pending):
         if event.kind == RESPONDED:
             return self.receive(<Record*>event)
         if event.kind == FINISHED:
-            return self.end(None)
+            # A traced call ends when its trace is whole.
+            return self.end(self.failed_step) if self.trace is None else 0
         if event.kind == RETIRED:
-            return self.land()
+            self.land()
+            return self.end(self.failed_step)
         if event.kind == ADMITTED:
             return self.submit()
+        if self.flight.fault == STEP_FAILED:
+            return self.cancel_with(self.failed_step)
         if self.flight.fault == OUT_OF_MEMORY:
             return self.cancel_with(UnavailableError("out of host memory for a response"))
         return self.cancel_with(UnavailableError(
@@ -160,11 +178,13 @@ cdef class Call(Pending):
             release_record(record)
             failure = take_error(error)
             failure.__cause__ = self.cause
-            self.cancel_with(failure)
+            self.cancel_with(self.failed_step or failure)
         elif self.first and not self.is_stream:
             release_record(record)
             self.abandon(self.use_stream("more than one response"))
         else:
+            if record.cache_entry and not record.parameter_count:  # The cache drops parameters.
+                self.route.cache.add(self.digest, record.cache_entry)
             record.event.next = NULL
             if self.first:
                 self.last.event.next = &record.event
@@ -191,7 +211,9 @@ cdef class Call(Pending):
         if not self.is_over:
             self.is_over = True
             self.failure = failure
-            self.cause = None
+            self.cause = self.failed_step = None
+            if self.trace is not None and failure is not None:
+                self.trace.error = str(failure)
             if not self.is_stream:
                 self.stop_timer()
             self.wake()
@@ -204,7 +226,9 @@ cdef class Call(Pending):
             return 0
         self.is_cancelled = True
         if self.stage == FLYING:
+            lock(&self.flight.mutex)
             cancel_flight(&self.flight)
+            unlock(&self.flight.mutex)
         elif self.stage == WAITING and leave_queue(self.flight.gate, &self.flight.ticket):
             self.land()
         return self.tell_watchers()
@@ -248,6 +272,9 @@ cdef class Call(Pending):
         del calls[self.serial]
         if self.options is None or self.options.sequence_id is None:  # For `closing_call`.
             self.payloads = None
+        trace, self.trace = self.trace, None
+        if trace is not None and trace.buffer.size:
+            self.mailbox.call_soon(trace.deliver, trace.context)
         return 0
 
     cdef Response take(self):

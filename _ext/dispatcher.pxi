@@ -7,51 +7,15 @@ cdef int64_t last_serial = 0
 
 
 @cython.final
-cdef class Route:
-    """What a request needs to know of one loaded model."""
-
-    cdef readonly Signature latest
-    cdef readonly Admission admission
-    cdef readonly bint reaches_our_backend
-    cdef readonly bint is_stateful
-    cdef dict versions
-    cdef object priority_levels
-
-    def __cinit__(
-        self, signatures, Admission admission not None, *, bint reaches_our_backend, bint is_stateful,
-        priority_levels,
-    ):
-        self.versions = {signature.version: signature for signature in signatures}
-        self.latest = self.versions[max(self.versions)]
-        self.admission = admission
-        self.reaches_our_backend = reaches_our_backend
-        self.is_stateful = is_stateful
-        self.priority_levels = priority_levels
-
-    cpdef Signature version(self, version):
-        if version not in self.versions:
-            raise NotFoundError(
-                f"model {self.latest.name!r} has no version {version}: "
-                f"expected one of {sorted(self.versions)}"
-            )
-        return self.versions[version]
-
-    cdef int check_priority(self, priority) except -1:
-        # Triton would quietly use the default level instead.
-        if self.priority_levels and priority > self.priority_levels:
-            raise InvalidArgumentError(
-                f"priority: expected 1 (first) to {self.priority_levels}, got {priority}"
-            )
-        return 0
-
-
-@cython.final
 cdef class Dispatcher:
     """Creates a server's calls, and holds each one for as long as Triton may touch it."""
 
     cdef Server* server       # Borrowed, from `open` until `close`.
     cdef int64_t stream_buffer
     cdef public dict routes
+    cdef object tracing
+    cdef int64_t trace_every
+    cdef int64_t untraced      # Calls since the last sampled one.
     cdef dict mailboxes       # By event loop.
     cdef Mailbox last_mailbox
     cdef str refusal          # Why new calls are refused, or None.
@@ -63,7 +27,9 @@ cdef class Dispatcher:
         self.mailboxes = {}
         self.refusal = "the server is not started: use `async with Server(...)` or `await start()`"
 
-    def open(self, uintptr_t server, int64_t stream_buffer):
+    def open(self, uintptr_t server, int64_t stream_buffer, tracing=None):
+        self.tracing = tracing
+        self.trace_every = 0 if tracing is None else tracing.every
         self.server = <Server*>server
         self.stream_buffer = stream_buffer
         self.refusal = None
@@ -82,7 +48,7 @@ cdef class Dispatcher:
 
     cpdef Call call(
         self, model, inputs, outputs=None, parameters=None, timeout=None, priority=None, version=None,
-        request_id=None, device=None,
+        request_id=None, device=None, sequence=None, trace=None,
     ):
         cdef Call call = Call.__new__(Call)
         cdef Options options
@@ -92,6 +58,7 @@ cdef class Dispatcher:
         if (
             outputs is not None or parameters is not None or timeout is not None or priority is not None
             or version is not None or request_id is not None or device is not None
+            or sequence is not None or trace is not None
         ):
             call.options = options = Options.__new__(Options)
             options.outputs = outputs
@@ -101,6 +68,8 @@ cdef class Dispatcher:
             options.version = version
             options.id = request_id
             options.device = device
+            options.sequence = sequence
+            options.trace = trace
         return call
 
     cpdef Route route_to(self, model):
@@ -129,6 +98,15 @@ cdef class Dispatcher:
         call.mailbox = mailbox
         calls[call.serial] = call
         return is_in_progress
+
+    cdef object tracing_for(self, Options options):
+        if options is not None and options.trace is not None:
+            return options.trace
+        self.untraced += 1
+        if self.untraced != self.trace_every:
+            return None
+        self.untraced = 0
+        return self.tracing
 
     cdef Mailbox mailbox_for(self, loop):
         if self.last_mailbox is not None and self.last_mailbox.loop is loop:

@@ -5,6 +5,7 @@ cdef enum Fault:
     NO_FAULT
     OVERFLOWED
     OUT_OF_MEMORY
+    STEP_FAILED
 
 cdef struct Flight:
     pthread_mutex_t mutex   # Guards the next six fields.
@@ -20,6 +21,9 @@ cdef struct Flight:
     Event finished
     Event retired
     bint is_decoupled
+    bint takes_cancel       # See `Route.takes_cancel`.
+    bint wants_labels
+    bint is_cached
     int64_t pausable        # Nonzero once the model has agreed to pause at the limit.
     int64_t buffered        # Bytes in records that nobody has read.
     int64_t buffer_limit
@@ -37,9 +41,17 @@ cdef void init_flight(Flight* flight, PyObject* call, Inbox* inbox) noexcept nog
 
 
 cdef void cancel_flight(Flight* flight) noexcept nogil:
-    lock(&flight.mutex)
-    if flight.request:
+    """The flight's lock is held."""
+    if flight.request and flight.takes_cancel:
         succeeds(triton.InferenceRequestCancel(flight.request))
+
+
+cdef void fault_flight(Flight* flight, Fault fault) noexcept nogil:
+    """Ends the call after the responses that have come so far."""
+    lock(&flight.mutex)
+    if not flight.fault and not flight.saw_final:
+        flight.fault = fault
+        post(flight.ticket.inbox, &flight.faulted, &flight.faulted)
     unlock(&flight.mutex)
 
 
@@ -72,11 +84,14 @@ cdef Event* buffer_reply(Flight* flight, Reply* reply, bint is_final) noexcept n
         if not read_atomically(&flight.pausable):
             release_record(record)
             flight.fault = OVERFLOWED
-            if flight.request:
-                succeeds(triton.InferenceRequestCancel(flight.request))
+            cancel_flight(flight)
             return &flight.faulted
     if record.weight > flight.heaviest:
         add_atomically(&flight.heaviest, record.weight - flight.heaviest)
+    if flight.wants_labels:
+        flight.wants_labels = False
+        record_labels(record, reply)
+    record.cache_entry = entry_just_inserted if flight.is_cached else 0
     record.event.call = flight.finished.call
     return &record.event
 

@@ -117,15 +117,22 @@ cdef class Job:
 
     cdef bint is_open(self) noexcept:
         # Another job for the same rescheduled request may have ended it.
-        return self.factory and not (self.is_rescheduled and self.call is not None and self.call.flight.saw_final)
+        return self.factory and not (self.signature.iterative and self.caller_has_final() and not self.is_step())
+
+    cdef bint caller_has_final(self) noexcept:
+        return self.call is not None and self.call.flight.saw_final
+
+    cdef bint is_step(self) noexcept:
+        return self.call is not None and self.call.signature.name != self.signature.name
+
+    cdef bint is_flagged(self) noexcept:
+        cdef cbool flagged = False
+        backend.ResponseFactoryIsCancelled(self.factory, &flagged)
+        return flagged
 
     cdef bint is_unwanted(self) noexcept:
-        cdef cbool flagged = False
-        if not self.is_open():
-            return True
         # Ensembles don't pass a cancel on to a step that is queued or running, so ask the caller too.
-        backend.ResponseFactoryIsCancelled(self.factory, &flagged)
-        return flagged or (self.call is not None and self.call.is_cancelled)
+        return not self.is_open() or self.is_flagged() or (self.call is not None and self.call.is_cancelled)
 
     def watch(self, watcher):
         """Has `watcher()` called, from any thread, on a cancel and when a paused job may go on."""
@@ -168,24 +175,43 @@ cdef class Job:
         elif self.response_parameters or not self.signature.decoupled:
             self.respond([], True)
         else:
-            self.release(True)
-            succeeds(backend.ResponseFactorySendFlags(self.factory, RESPONSE_FINAL))
-            self.let_go()
+            self.conclude(NULL, NULL, True)
 
     def fail(self, error=None):
         """Ends the request with the error that the model raised, or as cancelled."""
-        cdef Reply* reply
+        cdef Reply* reply = NULL
+        if not self.factory:
+            return
         if error is None:
             error = RequestCancelledError(f"the request to model {self.signature.name!r} was cancelled")
         cdef Error* failure = to_triton_error(error, f"model {self.signature.name!r}")
+        cause = error if error.__traceback__ is not None else None
+        if self.is_step():
+            self.fail_ensemble(take_error(failure), cause)
+            return
+        if self.call is not None and not self.call.is_over:
+            self.call.cause = cause
         if self.is_open():
-            if self.call is not None and self.call.cause is None and error.__traceback__ is not None:
-                self.call.cause = error
-            self.release(False)
-            if succeeds(backend.ResponseNewFromFactory(&reply, self.factory)):
-                succeeds(backend.ResponseSend(reply, RESPONSE_FINAL, failure))
+            succeeds(backend.ResponseNewFromFactory(&reply, self.factory))
+        self.conclude(reply, failure, False)
         triton.ErrorDelete(failure)
-        self.let_go()
+
+    cdef int fail_ensemble(self, failure, cause) except -1:
+        """Tells the caller, and gives the ensemble only an end: an error would make it leak."""
+        cdef Call call = self.call
+        if call is not None and call.failed_step is None and not call.is_over:
+            call.failed_step = type(failure)(f"in ensemble {call.signature.name!r}, {failure}")
+            call.failed_step.__cause__ = cause
+            if not self.signature.decoupled:  # Else its earlier items are still on their way.
+                fault_flight(&call.flight, STEP_FAILED)
+        return self.conclude(NULL, NULL, False)
+
+    def report_activity(self, str name not None):
+        """Marks this moment in the request's trace, if it has one."""
+        cdef void* trace = NULL
+        cdef bytes encoded = c_string(name, "an activity's name")
+        if self.request and succeeds(backend.RequestTrace(self.request, &trace)) and trace:
+            check(triton.InferenceTraceReportActivity(trace, now_ns(), encoded))
 
     def reschedule(self):
         """Hands the request back to an iterative sequence, which sends it again as a new job."""
@@ -200,8 +226,9 @@ cdef class Job:
         if self.response_parameters:
             pairs = read_parameters(self.response_parameters, self.signature.name)
             self.response_parameters.clear()
-        if not self.is_open():
-            return 0
+        # An ensemble that has failed never deletes a response, which then pins this model.
+        if not self.is_open() or self.caller_has_final():
+            return self.conclude(NULL, NULL, False) if final else 0
         cdef Reply* reply
         check(backend.ResponseNewFromFactory(&reply, self.factory))
         try:
@@ -209,17 +236,32 @@ cdef class Job:
         except BaseException:
             backend.ResponseDelete(reply)
             raise
-        if not self.is_open():  # A large copy releases the GIL.
-            return check(backend.ResponseDelete(reply))
-        if final:
-            self.release(True)
-        succeeds(backend.ResponseSend(reply, RESPONSE_FINAL if final else 0, NULL))
-        return self.let_go() if final else 0
+        if final or not self.is_open():  # A large copy releases the GIL.
+            return self.conclude(reply, NULL, True)
+        return succeeds(backend.ResponseSend(reply, 0, NULL))
 
-    cdef void release(self, bint success) noexcept:
-        """Comes before FINAL, so that the caller finds the statistics counted and its inputs free."""
-        if not self.request:
-            return
+    cdef int conclude(self, Reply* reply, Error* failure, bint success) except -1:
+        """Sends FINAL, with the reply if there is one."""
+        cdef bint owes_final = self.is_open()
+        # Release first, so that the caller finds the statistics counted and its inputs free.
+        if self.request:
+            self.report_statistics(success)
+            # The sequencer frees a cancelled request's slot only if it is rescheduled, and ends it too.
+            if self.signature.iterative and self.is_flagged():
+                owes_final = False
+                succeeds(backend.RequestRelease(self.request, RELEASE_RESCHEDULE))
+            else:
+                succeeds(backend.RequestRelease(self.request, RELEASE_ALL))
+            self.request = NULL
+        if reply and owes_final:
+            succeeds(backend.ResponseSend(reply, RESPONSE_FINAL, failure))
+        elif reply:
+            backend.ResponseDelete(reply)
+        elif owes_final:
+            succeeds(backend.ResponseFactorySendFlags(self.factory, RESPONSE_FINAL))
+        return self.let_go()
+
+    cdef void report_statistics(self, bint success) noexcept:
         cdef ModelInstance* instance = self.execution.instance.handle
         cdef uint64_t started = self.execution.started, now = now_ns()
         if instance:
@@ -231,8 +273,6 @@ cdef class Job:
                     instance, self.execution.rows, started, started, now, now
                 ))
                 self.execution.rows = 0
-        succeeds(backend.RequestRelease(self.request, RELEASE_ALL))
-        self.request = NULL
 
     cdef int let_go(self) except -1:
         if not self.factory:

@@ -152,6 +152,12 @@ cdef class Mailbox:
         self.signal()
         return 0
 
+    cdef int call_soon(self, callback, context) except -1:
+        cdef Waiter waiter = Waiter.__new__(Waiter)
+        waiter.callback = callback
+        waiter.context = context
+        return self.wake(waiter)
+
     cdef void signal(self) noexcept:
         if not self.will_resume:
             self.will_resume = True

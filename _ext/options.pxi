@@ -10,6 +10,8 @@ cdef class Options:
     cdef object version
     cdef object id
     cdef object device
+    cdef object sequence
+    cdef object trace
     cdef object sequence_id
     cdef uint32_t sequence_flags
     cdef bint only_ends_sequence  # Our backend frees the state, and doesn't call the model.
@@ -37,6 +39,12 @@ cdef class Options:
             else:
                 self.encoded_id = c_string(self.id, "request_id")
                 self.id = str(self.id)
+            if self.trace is not None and not hasattr(self.trace, "deliver"):
+                raise InvalidArgumentError(f"trace: expected Tracing(handler), got {shorten(self.trace)}")
+            if self.sequence is not None:
+                if not isinstance(self.sequence, SequenceStep):
+                    raise InvalidArgumentError(f"sequence: expected a SequenceStep, got {shorten(self.sequence)}")
+                self.join_sequence(self.sequence.id, self.sequence.start, self.sequence.end)
             if self.sequence_id is not None:
                 self.correlation_id = correlation_id(self.sequence_id)
         except InvalidArgumentError as error:
@@ -50,6 +58,10 @@ cdef class Options:
         if self.parameters is not None:
             self.parameter_pairs = read_parameters(self.parameters, signature.name)
         return signature
+
+    cdef void join_sequence(self, sequence_id, bint start, bint end) noexcept:
+        self.sequence_id = sequence_id
+        self.sequence_flags = start * SEQUENCE_START | end * SEQUENCE_END
 
     cdef int apply(self, Request* request) except -1:
         cdef bytes name

@@ -21,15 +21,16 @@ cdef class Payload:
     cdef int datatype
     cdef int rank
     cdef int64_t shape[MAX_RANK]
+    cdef list parts         # Pairs of a host policy or None, and a Payload, in place of `data`.
     cdef void* destination  # Where a model's output is about to be copied.
 
-    cdef int set_shape(self, const int64_t* shape, int rank) except -1:
+    cdef int set_shape(self, const int64_t* shape, int rank, bint is_whole) except -1:
         cdef Port port = self.port
         cdef int axis
         self.rank = rank
         for axis in range(rank):
             self.shape[axis] = shape[axis]
-        if not port.is_checked:
+        if not port.is_checked or not is_whole:
             return 0
         # A scalar fills any tensor of one element, and a scalar port's last axis is optional.
         if rank == 0 or (port.is_scalar and rank == port.rank - 1):
@@ -63,7 +64,7 @@ cdef class Payload:
         return 0
 
 
-cdef Payload to_payload(Port port, value, bint snapshot):
+cdef Payload to_payload(Port port, value, bint snapshot, bint is_piece=False):
     """Borrows the value's memory where it can. With `snapshot`, only if nobody can write to it."""
     cdef Payload payload = Payload.__new__(Payload)
     cdef cnp.ndarray array
@@ -72,12 +73,14 @@ cdef Payload to_payload(Port port, value, bint snapshot):
     payload.datatype = port.datatype
     if PyArray_CheckExact(value) and <void*>cnp.PyArray_DESCR(<cnp.ndarray>value) == <void*>dtype:
         array = <cnp.ndarray>value
+    elif isinstance(value, (Chunks, PerHostPolicy, Raw)):
+        return from_form(payload, value, snapshot)
     else:
         if not port.is_checked and isinstance(value, cnp.ndarray):
             payload.datatype = datatype_of(value.dtype)
             dtype = numpy_dtype(payload.datatype)
         array = to_array(value, dtype, port.label)
-    payload.set_shape(<int64_t*>cnp.PyArray_DIMS(array), cnp.PyArray_NDIM(array))
+    payload.set_shape(<int64_t*>cnp.PyArray_DIMS(array), cnp.PyArray_NDIM(array), not is_piece)
 
     cdef size_t size = cnp.PyArray_NBYTES(array)
     if payload.datatype == TYPE_BYTES:

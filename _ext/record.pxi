@@ -4,6 +4,7 @@
 cdef enum:
     INLINE_UP_TO = 256  # Smaller outputs move into the record, so that their block is reused hot.
     PAGE_UP_TO = 4096
+    LONGEST_GAP_IN_LABELS = 1024
 
 cdef struct RecordedOutput:
     const char* name
@@ -13,6 +14,8 @@ cdef struct RecordedOutput:
     const char* data
     size_t size
     Block* block        # One reference, the record's. NULL when the data is inline.
+    char* labels        # The record's, or NULL: one string for each class, side by side.
+    size_t labels_size
 
 cdef struct RecordedParameter:
     const char* name
@@ -24,6 +27,7 @@ cdef struct Record:
     Block* block        # One reference on where the record lies.
     Error* error        # The record's, until it is taken.
     int64_t version
+    int64_t cache_entry # Under which the cache has just stored it, if it has.
     int64_t weight      # The memory that it holds.
     uint32_t output_count
     uint32_t parameter_count
@@ -131,6 +135,7 @@ cdef Record* create_record(Reply* reply, Page* page) noexcept nogil:
     for index in range(output_count):
         output = &record.outputs[index]
         read_output(reply, index, output)
+        output.labels = NULL
         output.name = <const char*>stash(&cursor, output.name, strlen(output.name) + 1)
         output.shape = <const int64_t*>stash(&cursor, output.shape, output.rank * sizeof(int64_t))
         if output.block:
@@ -148,9 +153,31 @@ cdef Record* create_record(Reply* reply, Page* page) noexcept nogil:
     return record
 
 
+cdef void record_labels(Record* record, Reply* reply) noexcept nogil:
+    """Only a live response can tell the labels of its outputs' classes, and not how many there are."""
+    cdef const char* label
+    cdef size_t at, last_found
+    cdef uint32_t index
+    cdef FILE* text
+    for index in range(record.output_count):
+        text = open_memstream(&record.outputs[index].labels, &record.outputs[index].labels_size)
+        at = last_found = 0
+        while text and at < last_found + LONGEST_GAP_IN_LABELS:
+            label = NULL
+            succeeds(triton.InferenceResponseOutputClassificationLabel(reply, index, at, &label))
+            if label:
+                fputs(label, text)
+                last_found = at
+            fputc(0, text)
+            at += 1
+        if text:
+            fclose(text)
+
+
 cdef void release_record(Record* record) noexcept nogil:
     cdef uint32_t index
     succeeds(record.error)
     for index in range(record.output_count):
         release_block(record.outputs[index].block)
+        free(record.outputs[index].labels)
     release_block(record.block)

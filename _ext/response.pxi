@@ -6,17 +6,19 @@ cdef class Response:
 
     cdef dict arrays
     cdef dict _parameters
+    cdef Signature signature  # None in one that Python made.
     cdef readonly str model
     cdef readonly int64_t version
     cdef readonly str id
     cdef public object position
 
-    def __init__(self, outputs, str model, int64_t version, str id="", parameters=None):
+    def __init__(self, outputs, str model, int64_t version, str id="", parameters=None, Response like=None):
         self.arrays = dict(outputs)
         self.model = model
         self.version = version
         self.id = id
         self._parameters = dict(parameters or ())
+        self.signature = None if like is None else like.signature
 
     def __reduce__(self):
         arguments = self.arrays, self.model, self.version, self.id, self._parameters
@@ -74,6 +76,12 @@ cdef class Response:
             )
         return texts[0]
 
+    def top_k(self, name, k):
+        """For each row of an output, its `k` highest scores, with their indices and the model's labels."""
+        if self.signature is None:
+            return top_k(self[name], k, (), self[name].ndim > 1)
+        return top_k(self[name], k, self.signature.labels.get(name, ()), self.signature.max_batch_size > 0)
+
     def __repr__(self):
         outputs = ", ".join([f"{name}: {each.dtype}{list(each.shape)}" for name, each in self.items()])
         return f"<Response of {self.model!r} version {self.version}: {outputs}>"
@@ -85,6 +93,7 @@ Mapping.register(Response)
 cdef Response to_response(Record* record, Signature signature, str request_id):
     cdef Response response = Response.__new__(Response)
     response.arrays = {}
+    response.signature = signature
     response.model = signature.name
     response.version = record.version
     response.id = request_id
@@ -97,6 +106,9 @@ cdef Response to_response(Record* record, Signature signature, str request_id):
         # A reload can put a model with other outputs behind a request that is already checked.
         port = find_port(signature.output_ports, output.name, index)
         name = text_of(output.name) if port is None else port.name
+        if output.labels:
+            labels = output.labels[:output.labels_size].rstrip(b"\0")
+            signature.labels[name] = labels.decode(errors="replace").split("\0")
         response.arrays[name] = to_numpy(
             port, name, output.datatype, output.shape, output.rank,
             share_block(output.block if output.block else record.block), output.data, output.size, False,

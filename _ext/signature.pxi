@@ -27,6 +27,7 @@ cdef class Port:
     cdef cnp.dtype dtype
     cdef int rank
     cdef int64_t dims[MAX_RANK]  # With the batch axis, and -1 where any length will do.
+    cdef bint is_input
     cdef bint has_rows           # The first axis is the batch.
     cdef bint is_scalar          # The last axis is there only because Triton needs one.
     cdef bint is_text            # A model gets str, not bytes.
@@ -39,6 +40,7 @@ cdef class Port:
         self.label = f"{role} {name!r} of model {model!r}"
         self.datatype = spec.datatype
         self.dtype = numpy_dtype(self.datatype)
+        self.is_input = role == "input"
         self.has_rows = has_rows
         self.is_scalar = not spec.shape and is_checked
         self.is_text = spec.dtype is str
@@ -84,21 +86,25 @@ cdef class Signature:
     cdef readonly int64_t version
     cdef readonly int64_t max_batch_size
     cdef readonly bint decoupled
+    cdef readonly bint iterative
     cdef readonly dict inputs
     cdef readonly dict outputs
     cdef bytes encoded_name
     cdef tuple input_ports
     cdef tuple output_ports
+    cdef dict labels  # Of each output's classes, as far as responses have shown them.
 
     def __cinit__(
         self, str name, int64_t version, dict inputs, dict outputs, *, int64_t max_batch_size,
-        bint decoupled, unbatched=(), bint check_outputs=True,
+        bint decoupled, bint iterative=False, unbatched=(), bint check_outputs=True,
     ):
         self.name = name
         self.encoded_name = name.encode()
         self.version = version
         self.max_batch_size = max_batch_size
         self.decoupled = decoupled
+        self.iterative = iterative
+        self.labels = {}
         self.inputs = inputs
         self.outputs = outputs
         self.input_ports = tuple([
@@ -151,6 +157,9 @@ cdef class Signature:
         cdef list payloads = self.read(values, "input", self.input_ports, self.inputs, snapshot)
         if self.max_batch_size:
             self.check_rows(payloads)
+        if self.iterative and not any([(<Payload>each).size for each in payloads]):
+            # The core would crash, looking for the largest input.
+            raise InvalidArgumentError(f"model {self.name!r} is iterative, so some input must not be empty")
         return payloads
 
     cdef list read_outputs(self, values):

@@ -56,6 +56,7 @@ cdef struct LiveCounts:
     int64_t mailboxes
     int64_t models
     int64_t instances
+    int64_t traces
 
 cdef LiveCounts live  # Changed only under the GIL.
 

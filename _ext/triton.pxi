@@ -27,6 +27,7 @@ cdef enum:
     PARAMETER_DOUBLE = 3
     INSTANCE_CPU = 1
     ERROR_INTERNAL = 1
+    ERROR_NOT_FOUND = 2
     ERROR_UNAVAILABLE = 4
     SEQUENCE_START = 1
     SEQUENCE_END = 2
@@ -79,6 +80,20 @@ cdef struct ServerApi:
         Reply*, uint32_t, const char**, int* datatype, const int64_t** shape, uint64_t* rank, const void**,
         size_t*, int* memory, int64_t* device, void** user
     ) noexcept nogil
+    Error* (*InferenceRequestAppendInputDataWithHostPolicy)(
+        Request*, const char*, const void*, size_t, int memory, int64_t device, const char* policy
+    ) noexcept nogil
+    Error* (*InferenceResponseOutputClassificationLabel)(Reply*, uint32_t, size_t, const char**) noexcept nogil
+    Error* (*InferenceTraceTensorNew)(
+        void**, int level, uint64_t parent, void* on_activity, void* on_tensor, void* on_release, void* user
+    ) noexcept nogil
+    Error* (*InferenceTraceDelete)(void*) noexcept nogil
+    Error* (*InferenceTraceId)(void*, uint64_t*) noexcept nogil
+    Error* (*InferenceTraceParentId)(void*, uint64_t*) noexcept nogil
+    Error* (*InferenceTraceModelName)(void*, const char**) noexcept nogil
+    Error* (*InferenceTraceModelVersion)(void*, int64_t*) noexcept nogil
+    Error* (*InferenceTraceContext)(void*, const char**) noexcept nogil
+    Error* (*InferenceTraceReportActivity)(void*, uint64_t time, const char* name) noexcept nogil
     Error* (*ServerInferAsync)(Server*, Request*, void* trace) noexcept nogil
 
 cdef struct BackendApi:
@@ -115,6 +130,7 @@ cdef struct BackendApi:
     Error* (*RequestInputByIndex)(Request*, uint32_t, Input**) noexcept nogil
     Error* (*RequestOutputCount)(Request*, uint32_t*) noexcept nogil
     Error* (*RequestOutputName)(Request*, uint32_t, const char**) noexcept nogil
+    Error* (*RequestTrace)(Request*, void**) noexcept nogil
     Error* (*RequestRelease)(Request*, uint32_t flags) noexcept nogil
     Error* (*InputProperties)(
         Input*, const char**, int* datatype, const int64_t** shape, uint32_t* rank, uint64_t* size,
@@ -144,10 +160,10 @@ cdef BackendApi backend
 cdef void* core_library
 
 
-cdef int look_up(void* slot, const char* name) except -1:
-    cdef void* function = dlsym(core_library, name)
+cdef int look_up(void* slot, const char* name, void* library=NULL) except -1:
+    cdef void* function = dlsym(library if library else core_library, name)
     if not function:
-        raise UnsupportedError(f"this Triton core has no {name.decode()}")
+        raise UnsupportedError(f"Triton's library has no {name.decode()}")
     memcpy(slot, &function, sizeof(function))
     return 0
 
@@ -189,6 +205,22 @@ def bind(uintptr_t library):
     look_up(&triton.InferenceResponseParameter, "TRITONSERVER_InferenceResponseParameter")
     look_up(&triton.InferenceResponseOutputCount, "TRITONSERVER_InferenceResponseOutputCount")
     look_up(&triton.InferenceResponseOutput, "TRITONSERVER_InferenceResponseOutput")
+    look_up(
+        &triton.InferenceRequestAppendInputDataWithHostPolicy,
+        "TRITONSERVER_InferenceRequestAppendInputDataWithHostPolicy",
+    )
+    look_up(
+        &triton.InferenceResponseOutputClassificationLabel,
+        "TRITONSERVER_InferenceResponseOutputClassificationLabel",
+    )
+    look_up(&triton.InferenceTraceTensorNew, "TRITONSERVER_InferenceTraceTensorNew")
+    look_up(&triton.InferenceTraceDelete, "TRITONSERVER_InferenceTraceDelete")
+    look_up(&triton.InferenceTraceId, "TRITONSERVER_InferenceTraceId")
+    look_up(&triton.InferenceTraceParentId, "TRITONSERVER_InferenceTraceParentId")
+    look_up(&triton.InferenceTraceModelName, "TRITONSERVER_InferenceTraceModelName")
+    look_up(&triton.InferenceTraceModelVersion, "TRITONSERVER_InferenceTraceModelVersion")
+    look_up(&triton.InferenceTraceContext, "TRITONSERVER_InferenceTraceContext")
+    look_up(&triton.InferenceTraceReportActivity, "TRITONSERVER_InferenceTraceReportActivity")
     look_up(&triton.ServerInferAsync, "TRITONSERVER_ServerInferAsync")
 
     look_up(&backend.BackendAttributeAddPreferredInstanceGroup, "TRITONBACKEND_BackendAttributeAddPreferredInstanceGroup")
@@ -218,6 +250,7 @@ def bind(uintptr_t library):
     look_up(&backend.RequestInputByIndex, "TRITONBACKEND_RequestInputByIndex")
     look_up(&backend.RequestOutputCount, "TRITONBACKEND_RequestOutputCount")
     look_up(&backend.RequestOutputName, "TRITONBACKEND_RequestOutputName")
+    look_up(&backend.RequestTrace, "TRITONBACKEND_RequestTrace")
     look_up(&backend.RequestRelease, "TRITONBACKEND_RequestRelease")
     look_up(&backend.InputProperties, "TRITONBACKEND_InputProperties")
     look_up(&backend.InputBuffer, "TRITONBACKEND_InputBuffer")

@@ -17,6 +17,7 @@ from .errors import (
     UnknownError,
     UnsupportedError,
 )
+from .forms import Chunks, PerHostPolicy, Raw, Scored, SequenceStep
 from .leaks import live_objects
 from .mapping import Results
 from .models.active import ActiveRequest
@@ -38,6 +39,7 @@ from .reports import (
 from .sequence import Sequence
 from .server import Server
 from .spec import Spec
+from .tracing import Span, Trace, Tracing
 
 # onnxruntime reads this when it is imported, and sends telemetry without it.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -45,6 +47,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 __all__ = [
     "ActiveRequest",
     "AlreadyExistsError",
+    "Chunks",
     "Context",
     "Ensemble",
     "ErrorCode",
@@ -59,19 +62,26 @@ __all__ = [
     "ModelStatistics",
     "NotFoundError",
     "Options",
+    "PerHostPolicy",
     "Pool",
     "PoolStats",
+    "Raw",
     "Request",
     "RequestCancelledError",
     "Response",
     "Results",
+    "Scored",
     "Sequence",
+    "SequenceStep",
     "Server",
     "ServerMetadata",
     "Signature",
+    "Span",
     "Spec",
     "Step",
     "Stream",
+    "Trace",
+    "Tracing",
     "TritonError",
     "UnavailableError",
     "UnknownError",

@@ -13,6 +13,7 @@ from ctypes import c_uint, c_void_p
 from pathlib import Path
 
 from . import _native
+from .cache import cache_settings
 from .core.library import CONTAINER, open_library
 from .core.log import logger, process_log
 from .core.settings import Call, check_release, triton_settings
@@ -100,9 +101,8 @@ class Engine:
     def step_aside(self) -> None:
         """Lets another server start, even if a stuck model keeps this one from stopping."""
         global _live
-        with _registry:
-            if _live is self:
-                _live = None
+        if _live is self:  # No lock: the garbage collector may call this while it is held.
+            _live = None
 
     def _run(self) -> None:
         try:
@@ -139,6 +139,7 @@ class Engine:
             ("SetModelRepositoryPath", scratch / "models"),
             *(("SetModelRepositoryPath", folder) for folder in self._repositories),
             ("SetExitTimeout", c_uint(_FOREVER)),
+            *cache_settings(scratch / "caches", self.options),
             *triton_settings(self.options),
         )
 
@@ -162,7 +163,9 @@ class Engine:
                 self.options.namespacing,
             ),
         )
-        self.dispatcher.open(self.server.value or 0, self.options.stream_buffer)
+        self.dispatcher.open(
+            self.server.value or 0, self.options.stream_buffer, self.options.tracing
+        )
 
     def _create_server(self, *settings: Call) -> None:
         global _buffer_threads
@@ -215,6 +218,7 @@ class Engine:
             if not _running:
                 _delete_stopped_servers()
                 _native.set_loader(None)
+            if not _live:
                 _native.reset_pool(0)
         self.log.forward()
 

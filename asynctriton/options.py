@@ -3,12 +3,13 @@
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from .core.library import PathLike
 from .core.settings import HostPolicy, Setting, triton_settings
 from .errors import InvalidArgumentError, check_number, check_type, shorten
 from .models.definition import check_model_name
+from .tracing import Tracing
 
 type RateLimiter = Literal["off", "execution_count"]
 
@@ -33,6 +34,12 @@ class Options:
     """How far a model may run ahead of one stream's reader."""
     host_cache: int = 512 << 20
     """Host memory that the pool keeps for reuse."""
+    response_cache: int = 0
+    """The size of the cache for models that ask for one. 0 turns it off."""
+    cache: tuple[PathLike, Mapping[str, Any]] | None = None
+    """Another cache than the local one: its `libtritoncache_*.so` and its settings."""
+    tracing: Tracing | None = None
+    """What to do with the traces of a sample of all requests."""
     close_timeout: float = 10.0
     """How long a close or an unload lets running requests go on."""
 
@@ -107,8 +114,11 @@ class Options:
         for name in "max_in_flight", "max_bytes_in_flight", "stream_buffer":
             check_number(name, getattr(self, name), least=1)
         check_number("max_waiting", self.max_waiting or 0)
+        check_number("response_cache", self.response_cache)
         check_number("host_cache", self.host_cache)
         check_number("close_timeout", self.close_timeout, whole=False)
+        check_type("tracing", self.tracing, Tracing | None, "Tracing(handler)")
+        check_type("cache", self.cache, tuple | None, "a library and its settings")
         check_type("library", self.library, str | os.PathLike | None, "a path")
         if not isinstance(self.watch, bool):
             check_number("watch", self.watch, whole=False)
@@ -132,6 +142,9 @@ class ServerOptions(TypedDict, total=False):
     max_waiting: int | None
     stream_buffer: int
     host_cache: int
+    response_cache: int
+    cache: tuple[PathLike, Mapping[str, Any]] | None
+    tracing: Tracing | None
     close_timeout: float
     startup_models: Collection[str] | None
     skip_failed_models: bool

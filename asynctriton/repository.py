@@ -26,8 +26,9 @@ from .errors import (
 from .folders import Files, Folders
 from .models.definition import Definition, check_model_name
 from .models.ensemble import Ensemble
-from .models.loading import Loader, signature_from
+from .models.loading import Loader
 from .options import Options
+from .routing import build_route
 from .threads import poll
 
 type Config = dict[str, Any]
@@ -348,20 +349,17 @@ class Repository:
         return config
 
     def _route(self, name: str) -> _native.Route:
-        configs = self._configs[name]
-        definition = self._in_code.get(name)
-        reached = [
-            config
-            for each in {name} | self._steps(name)
-            for config in self._configs.get(each, {}).values()
-        ]
-        batching = configs[max(configs)].get("dynamic_batching", {})
-        return _native.Route(
-            [signature_from(config, version, definition) for version, config in configs.items()],
+        return build_route(
+            self._configs[name],
+            [
+                config
+                for step in self._steps(name)
+                for config in self._configs.get(step, {}).values()
+            ],
+            self._in_code.get(name),
             self._admissions[name],
-            reaches_our_backend=any(each["backend"] in self._loader.backends for each in reached),
-            is_stateful=any("sequence_batching" in each for each in reached),
-            priority_levels=int(batching.get("priority_levels", 0)),
+            self._loader.backends,
+            self._options,
         )
 
 

@@ -17,6 +17,7 @@ from .core.library import PathLike
 from .core.log import logger
 from .engine import Engine
 from .errors import AlreadyExistsError, InvalidArgumentError, shorten, suggest
+from .forms import SequenceStep
 from .inspection import Inspection
 from .mapping import Outcome, Requests, Results, Window
 from .models.definition import Definition
@@ -24,6 +25,7 @@ from .options import Options, ServerOptions
 from .pool import Pool
 from .repository import GRACE
 from .sequence import Sequence
+from .tracing import Tracing
 
 type Inputs = Mapping[str, Any]
 type Parameters = Mapping[str, str | int | float | bool]
@@ -108,6 +110,7 @@ class Server(ModelControl, Inspection):
         engine = self._engine
         if engine and engine.deadline == float("inf") and not engine.is_forked:
             engine.close(self.options.close_timeout)
+            engine.step_aside()
             warnings.warn("a Server was never closed", ResourceWarning, stacklevel=2, source=self)
 
     async def infer(
@@ -122,13 +125,25 @@ class Server(ModelControl, Inspection):
         version: int | None = None,
         request_id: str | None = None,
         device: str | None = None,
+        sequence: SequenceStep | None = None,
+        trace: Tracing | None = None,
     ) -> Response:
         """Runs one request. Contiguous inputs are read in place, so don't change them meanwhile.
 
         Cancelling the task, or `timeout` seconds passing, cancels the request and returns at once.
         """
         return await self._dispatcher.call(
-            model, inputs, outputs, parameters, timeout, priority, version, request_id, device
+            model,
+            inputs,
+            outputs,
+            parameters,
+            timeout,
+            priority,
+            version,
+            request_id,
+            device,
+            sequence,
+            trace,
         )
 
     def stream(
@@ -143,6 +158,8 @@ class Server(ModelControl, Inspection):
         version: int | None = None,
         request_id: str | None = None,
         device: str | None = None,
+        sequence: SequenceStep | None = None,
+        trace: Tracing | None = None,
     ) -> Stream:
         """The responses to one request, which is submitted on first use.
 
@@ -150,7 +167,17 @@ class Server(ModelControl, Inspection):
         """
         return Stream(
             self._dispatcher.call(
-                model, inputs, outputs, parameters, timeout, priority, version, request_id, device
+                model,
+                inputs,
+                outputs,
+                parameters,
+                timeout,
+                priority,
+                version,
+                request_id,
+                device,
+                sequence,
+                trace,
             )
         )
 

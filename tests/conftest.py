@@ -69,7 +69,7 @@ class Probe:
 
     def __init__(self, library):
         self._library = ctypes.CDLL(library)
-        for name in "cancels_seen", "may_go":
+        for name in "requests", "cancels_seen", "may_go":
             self._variable(name).value = 0
 
     def _variable(self, name):

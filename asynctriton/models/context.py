@@ -82,6 +82,11 @@ class Context:
         for request in self.requests:
             request.response_parameters.update(parameters)
 
+    def report_activity(self, name: str) -> None:
+        """Marks this moment in the traces of the requests that have one."""
+        for request in self.requests:
+            request._job.report_activity(name)
+
     def infer(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> Response:
         """Calls another model, and blocks this instance until it answers."""
         return self._host_for(model).blocking_infer(model, inputs, **keywords)

@@ -31,6 +31,8 @@ class Definition:
     inputs: Mapping[str, Spec]
     outputs: Mapping[str, Spec]
     max_batch_size: int = 0
+    cache: bool = False
+    """Equal requests get the same answer, so the server's `response_cache` may give it."""
     config: Mapping[str, Any] = field(default_factory=dict)
     """Any other fields of Triton's model config, as in its JSON form. They win over ours."""
 
@@ -57,6 +59,7 @@ class Definition:
         return {
             "name": self.name,
             "max_batch_size": self.max_batch_size,
+            "response_cache": {"enable": self.cache},
             "input": [
                 spec.to_config(name) | {"optional": spec.optional}
                 for name, spec in self.inputs.items()

@@ -68,6 +68,7 @@ def ensemble(
     inputs: Mapping[str, Spec],
     outputs: Mapping[str, Spec],
     max_batch_size: int = 0,
+    cache: bool = False,
     config: Mapping[str, Any] | None = None,
 ) -> Ensemble:
     """Declares a pipeline. A step runs once the tensors that it reads exist."""
@@ -80,6 +81,7 @@ def ensemble(
         inputs=inputs,
         outputs=outputs,
         max_batch_size=max_batch_size,
+        cache=cache,
         config=config or {},
     )
 

@@ -177,6 +177,7 @@ def signature_from(
         specs("output"),
         max_batch_size=config["max_batch_size"],
         decoupled=config.get("model_transaction_policy", {}).get("decoupled", False),
+        iterative=config.get("sequence_batching", {}).get("iterative_sequence", False),
         unbatched={tensor["name"] for tensor in tensors if tensor.get("is_shape_tensor")},
         check_outputs=checked,
     )

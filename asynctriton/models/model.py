@@ -151,6 +151,7 @@ class ModelOptions(TypedDict, total=False):
     warmup: int
     stateful: bool
     max_sequences: int
+    cache: bool
     config: Mapping[str, Any]
 
 

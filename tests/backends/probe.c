@@ -24,7 +24,7 @@ BACKEND(RequestParameterCount)(Handle, uint32_t *);
 BACKEND(RequestParameter)(Handle, uint32_t, const char **, int *, const void **);
 BACKEND(RequestRelease)(Handle, uint32_t);
 BACKEND(InputProperties)(Handle, const char **, int *, const int64_t **, uint32_t *, uint64_t *, uint32_t *);
-BACKEND(InputBuffer)(Handle, uint32_t, const void **, uint64_t *, int *, int64_t *);
+BACKEND(InputBufferForHostPolicy)(Handle, const char *, uint32_t, const void **, uint64_t *, int *, int64_t *);
 BACKEND(ResponseFactoryNew)(Handle *, Handle);
 BACKEND(ResponseFactoryDelete)(Handle);
 BACKEND(ResponseFactorySendFlags)(Handle, uint32_t);
@@ -45,7 +45,7 @@ typedef struct {
 } Work;
 
 /* Read by the tests. */
-_Atomic int probe_holding, probe_cancels_seen, probe_may_go;
+_Atomic int probe_requests, probe_holding, probe_cancels_seen, probe_may_go;
 
 static void drop(Handle error) {
   if (error) TRITONSERVER_ErrorDelete(error);
@@ -85,7 +85,7 @@ static Handle echo_input(Work *work, Handle response, Handle input) {
   if ((error = TRITONBACKEND_OutputBuffer(output, (void **)&data, size, &memory, &device))) return error;
   for (uint32_t chunk = 0; chunk < chunks && size; chunk++, data += part, size -= part) {
     const void *from;
-    TRITONBACKEND_InputBuffer(input, chunk, &from, &part, &memory, &device);
+    TRITONBACKEND_InputBufferForHostPolicy(input, "cpu", chunk, &from, &part, &memory, &device);
     memcpy(data, from, part = part < size ? part : size);
     if (is(work, "address")) TRITONBACKEND_ResponseSetIntParameter(response, name, (int64_t)from);
   }
@@ -192,6 +192,7 @@ BACKEND(ModelInstanceExecute)(Handle instance, Handle *requests, uint32_t count)
     const void *value;
     uint32_t parameters;
     int kind;
+    probe_requests++;
     work->request = requests[each];
     TRITONBACKEND_ResponseFactoryNew(&work->factory, work->request);
     TRITONBACKEND_RequestParameterCount(work->request, &parameters);

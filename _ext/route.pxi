@@ -1,0 +1,45 @@
+@cython.final
+cdef class Route:
+    """What a request needs to know of one loaded model."""
+
+    cdef readonly Signature latest
+    cdef readonly Admission admission
+    cdef readonly bint is_stateful
+    cdef dict versions
+    cdef bint reaches_our_backend
+    # Triton leaks an ensemble's request, and pins its steps, if one step ends in an error while
+    # another runs. A cancel is such an error, so ensembles get one only when they might not end.
+    cdef bint takes_cancel
+    cdef bint has_labels
+    cdef object priority_levels
+    cdef CacheIndex cache
+
+    def __cinit__(
+        self, signatures, Admission admission not None, *, bint reaches_our_backend, bint is_stateful,
+        bint takes_cancel, bint has_labels, priority_levels, Py_ssize_t cache_entries,
+    ):
+        self.versions = {signature.version: signature for signature in signatures}
+        self.latest = self.versions[max(self.versions)]
+        self.admission = admission
+        self.reaches_our_backend = reaches_our_backend
+        self.is_stateful = is_stateful
+        self.takes_cancel = takes_cancel
+        self.has_labels = has_labels
+        self.priority_levels = priority_levels
+        self.cache = CacheIndex(cache_entries) if cache_entries else None
+
+    cpdef Signature version(self, version):
+        if version not in self.versions:
+            raise NotFoundError(
+                f"model {self.latest.name!r} has no version {version}: "
+                f"expected one of {sorted(self.versions)}"
+            )
+        return self.versions[version]
+
+    cdef int check_priority(self, priority) except -1:
+        # Triton would quietly use the default level instead.
+        if self.priority_levels and priority > self.priority_levels:
+            raise InvalidArgumentError(
+                f"priority: expected 1 (first) to {self.priority_levels}, got {priority}"
+            )
+        return 0

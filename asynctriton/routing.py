@@ -1,0 +1,40 @@
+"""From the configs of a loaded model and its steps, to what its requests need to know."""
+
+from collections.abc import Container
+from typing import Any
+
+from . import _native
+from .cache import cache_entries
+from .models.definition import Definition
+from .models.loading import signature_from
+from .options import Options
+
+type Config = dict[str, Any]
+
+
+def build_route(
+    versions: dict[int, Config],
+    steps: list[Config],
+    definition: Definition | None,
+    admission: _native.Admission,
+    our_backends: Container[str],
+    options: Options,
+) -> _native.Route:
+    latest = versions[max(versions)]
+    reached = [*versions.values(), *steps]
+    is_stateful = any("sequence_batching" in each for each in reached)
+    return _native.Route(
+        [signature_from(config, version, definition) for version, config in versions.items()],
+        admission,
+        reaches_our_backend=any(each["backend"] in our_backends for each in reached),
+        is_stateful=is_stateful,
+        takes_cancel=not steps or any(_streams_natively(each, our_backends) for each in steps),
+        has_labels=any(out.get("label_filename") for each in reached for out in each["output"]),
+        priority_levels=int(latest.get("dynamic_batching", {}).get("priority_levels", 0)),
+        cache_entries=0 if is_stateful else cache_entries(latest, options),
+    )
+
+
+def _streams_natively(config: Config, our_backends: Container[str]) -> bool:
+    is_native = bool(config["backend"]) and config["backend"] not in our_backends
+    return is_native and config.get("model_transaction_policy", {}).get("decoupled", False)
