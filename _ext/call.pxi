@@ -85,7 +85,7 @@ cdef class Call(Pending):
         init_flight(&self.flight, <PyObject*>self, self.mailbox.inbox)
         self.flight.buffer_limit = self.dispatcher.stream_buffer
         self.flight.is_decoupled = self.signature.decoupled
-        self.flight.takes_cancel = self.route.takes_cancel
+        self.flight.traits = self.route.traits
         self.flight.wants_labels = self.route.has_labels and len(self.signature.labels) < len(self.signature.outputs)
         self.stage = WAITING
         if (tracing := self.dispatcher.tracing_for(self.options)) is not None:

@@ -7,6 +7,13 @@ cdef enum Fault:
     OUT_OF_MEMORY
     STEP_FAILED
 
+cdef struct Traits:
+    # Triton leaks an ensemble's request, and pins its steps, if one step ends in an error while
+    # another runs. A cancel is such an error, so ensembles get one only when they might not end.
+    bint takes_cancel
+    # An ensemble passes on no step's parameters, and adds those of a sequence even without one.
+    bint drops_parameters
+
 cdef struct Flight:
     pthread_mutex_t mutex   # Guards the next six fields.
     Request* request        # Triton's from submit; deleted by the later of FINAL and release.
@@ -21,7 +28,7 @@ cdef struct Flight:
     Event finished
     Event retired
     bint is_decoupled
-    bint takes_cancel       # See `Route.takes_cancel`.
+    Traits traits
     bint wants_labels
     bint is_cached
     int64_t pausable        # Nonzero once the model has agreed to pause at the limit.
@@ -42,7 +49,7 @@ cdef void init_flight(Flight* flight, PyObject* call, Inbox* inbox) noexcept nog
 
 cdef void cancel_flight(Flight* flight) noexcept nogil:
     """The flight's lock is held."""
-    if flight.request and flight.takes_cancel:
+    if flight.request and flight.traits.takes_cancel:
         succeeds(triton.InferenceRequestCancel(flight.request))
 
 
@@ -70,7 +77,7 @@ cdef void settle(Flight* flight, bint* step) noexcept nogil:
 
 cdef Event* buffer_reply(Flight* flight, Reply* reply, bint is_final) noexcept nogil:
     """The event that the reply amounts to, if any. The flight's lock is held."""
-    cdef Record* record = create_record(reply, &flight.page)
+    cdef Record* record = create_record(reply, &flight.page, not flight.traits.drops_parameters)
     if not record:
         flight.fault = OUT_OF_MEMORY
         return &flight.faulted

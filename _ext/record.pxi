@@ -109,13 +109,14 @@ cdef inline void close_page(Page* page) noexcept nogil:
     page[0] = Page(NULL, 0)
 
 
-cdef Record* create_record(Reply* reply, Page* page) noexcept nogil:
+cdef Record* create_record(Reply* reply, Page* page, bint with_parameters) noexcept nogil:
     """NULL when there is no memory."""
     cdef uint32_t index, output_count = 0, parameter_count = 0
     cdef Error* error = triton.InferenceResponseError(reply)
     if not error:
         triton.InferenceResponseOutputCount(reply, &output_count)
-        triton.InferenceResponseParameterCount(reply, &parameter_count)
+        if with_parameters:
+            triton.InferenceResponseParameterCount(reply, &parameter_count)
     cdef Record* record = place_record(page, record_size(reply, output_count, parameter_count))
     if not record:
         succeeds(error)

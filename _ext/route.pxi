@@ -7,23 +7,21 @@ cdef class Route:
     cdef readonly bint is_stateful
     cdef dict versions
     cdef bint reaches_our_backend
-    # Triton leaks an ensemble's request, and pins its steps, if one step ends in an error while
-    # another runs. A cancel is such an error, so ensembles get one only when they might not end.
-    cdef bint takes_cancel
+    cdef Traits traits
     cdef bint has_labels
     cdef object priority_levels
     cdef CacheIndex cache
 
     def __cinit__(
         self, signatures, Admission admission not None, *, bint reaches_our_backend, bint is_stateful,
-        bint takes_cancel, bint has_labels, priority_levels, Py_ssize_t cache_entries,
+        bint takes_cancel, bint drops_parameters, bint has_labels, priority_levels, Py_ssize_t cache_entries,
     ):
         self.versions = {signature.version: signature for signature in signatures}
         self.latest = self.versions[max(self.versions)]
         self.admission = admission
         self.reaches_our_backend = reaches_our_backend
         self.is_stateful = is_stateful
-        self.takes_cancel = takes_cancel
+        self.traits = Traits(takes_cancel, drops_parameters)
         self.has_labels = has_labels
         self.priority_levels = priority_levels
         self.cache = CacheIndex(cache_entries) if cache_entries else None

@@ -135,6 +135,7 @@ class Route:
         reaches_our_backend: bool,
         is_stateful: bool,
         takes_cancel: bool,
+        drops_parameters: bool,
         has_labels: bool,
         priority_levels: int,
         cache_entries: int,

@@ -20,7 +20,10 @@ def tracing(provider: otel.TracerProvider | None = None, *, every: int = 1) -> T
         times = {name: each + to_wall for name, each in span.timestamps.items()}
         if not times:
             return
-        attributes = {"triton.model": span.model, "triton.version": span.version}
+        attributes: dict[str, str | int] = {
+            "triton.model": span.model,
+            "triton.version": span.version,
+        }
         own = tracer.start_span(
             f"infer {span.model}", parent, attributes=attributes, start_time=min(times.values())
         )

@@ -282,6 +282,7 @@ class Repository:
             poll(is_done, lambda: float("inf"))
 
         names = [*self._configs, *self._ambiguous]
+        names.sort(key=lambda name: -len(self._steps(name)))  # Ensembles first.
         with _awaiting_deleters():
             for name in names:
                 self._library.call("ServerUnloadModel", self._server, name)

@@ -29,6 +29,7 @@ def build_route(
         reaches_our_backend=any(each["backend"] in our_backends for each in reached),
         is_stateful=is_stateful,
         takes_cancel=not steps or any(_streams_natively(each, our_backends) for each in steps),
+        drops_parameters=bool(steps) and not is_stateful,
         has_labels=any(out.get("label_filename") for each in reached for out in each["output"]),
         priority_levels=int(latest.get("dynamic_batching", {}).get("priority_levels", 0)),
         cache_entries=0 if is_stateful else cache_entries(latest, options),

@@ -47,7 +47,8 @@ def nothing_leaks(request, caplog):
     assert not [
         each for each in records if each.name == "asyncio" and each.levelno >= logging.ERROR
     ]
-    caplog.get_records("call").clear()  # So does a logged exception.
+    for record in records:
+        record.exc_info = None  # So does a logged exception.
     deadline = time.monotonic() + 5
     while leaked := {k: n for k, n in asynctriton.live_objects().items() if n > before.get(k, 0)}:
         assert time.monotonic() < deadline, f"leaked {leaked}"

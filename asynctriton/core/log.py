@@ -24,8 +24,10 @@ logger.addHandler(logging.NullHandler())
 
 _LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "I": logging.INFO}
 _ENTRY = re.compile(r"^([EWI])\d{4} (\d\d):(\d\d):([\d.]+) \d+ (\S+):(\d+)\] ", re.MULTILINE)
-# What the core says at start on any machine without a GPU.
-_NO_GPU = re.compile(r"CudaDriverHelper|CUDA driver version is insufficient|no CUDA-capable device")
+# What the core says on any machine without a GPU, or of the pinned pool that we turn off.
+_NO_GPU = re.compile(
+    r"CudaDriverHelper|CUDA driver version|no CUDA-capable device|no pinned memory pool"
+)
 _PARSE_ERROR = re.compile(rb"^.*Error parsing text-format [\w.]+: (.*)\n", re.MULTILINE)
 _PUNCH_HOLE_AND_KEEP_SIZE = 3
 _A_DAY = 24 * 3600

@@ -1,6 +1,5 @@
 import asyncio
 import logging
-import os
 import threading
 import time
 from pathlib import Path
@@ -36,7 +35,7 @@ def nothing_is_live():
 
 async def test_servers_follow_one_another_quietly_and_leave_nothing(serve, capfd):
     def resources():
-        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+        return [len([*Path("/proc/self", kind).iterdir()]) for kind in ("fd", "task")]
 
     for turn in range(8):
         async with serve() as server:

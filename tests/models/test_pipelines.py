@@ -55,6 +55,7 @@ async def test_an_ensemble_in_a_repository_joins_native_and_python_steps(serve, 
     )
     async with serve(models=[plus(1)]) as server:
         assert (await server.infer("both", {"in": [1, 2]}))["out"].tolist() == [2, 3]
+        assert (await server.infer("both", {"in": [1]})).parameters == {}
         assert (await server.infer("both", {"in": []}))["out"].shape == (0,)
 
 

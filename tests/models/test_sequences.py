@@ -134,7 +134,7 @@ async def test_a_stateful_batch_is_never_run_twice():
 
     async def once(x):
         async with server.sequence("total") as sequence:
-            await sequence.infer({"x": x}, end=True)
+            await sequence.infer({"x": x})
 
     async with Server(models=[total]) as server:
         outcomes = await asyncio.gather(once(1), once(2), return_exceptions=True)
