@@ -7,16 +7,22 @@ cdef enum Fault:
     OUT_OF_MEMORY
     STEP_FAILED
 
+# When Triton's cancel flag may be set. Its ensembles and iterative sequences leak if that comes at
+# the wrong moment.
+cdef enum Cancelling:
+    AT_ONCE
+    ON_RESPONSE  # When the backend is known to hold the request.
+    NEVER        # Our backend asks the call instead.
+
 cdef struct Traits:
-    # Triton leaks an ensemble's request, and pins its steps, if one step ends in an error while
-    # another runs. A cancel is such an error, so ensembles get one only when they might not end.
-    bint takes_cancel
+    Cancelling cancelling
     # An ensemble passes on no step's parameters, and adds those of a sequence even without one.
     bint drops_parameters
 
 cdef struct Flight:
-    pthread_mutex_t mutex   # Guards the next six fields.
+    pthread_mutex_t mutex   # Guards the next seven fields.
     Request* request        # Triton's from submit; deleted by the later of FINAL and release.
+    bint is_cancelled
     bint saw_final
     bint is_answered
     bint is_released
@@ -49,7 +55,8 @@ cdef void init_flight(Flight* flight, PyObject* call, Inbox* inbox) noexcept nog
 
 cdef void cancel_flight(Flight* flight) noexcept nogil:
     """The flight's lock is held."""
-    if flight.request and flight.traits.takes_cancel:
+    flight.is_cancelled = True
+    if flight.request and flight.traits.cancelling == AT_ONCE:
         succeeds(triton.InferenceRequestCancel(flight.request))
 
 
@@ -116,6 +123,8 @@ cdef void on_response(Reply* reply, uint32_t flags, Flight* flight) noexcept nog
     elif event:
         # Under the lock, so that a FINAL from another thread can't overtake it.
         post(flight.ticket.inbox, event, event)
+    if flight.is_cancelled and not flight.saw_final and flight.traits.cancelling == ON_RESPONSE:
+        succeeds(triton.InferenceRequestCancel(flight.request))
     unlock(&flight.mutex)
     if reply:
         triton.InferenceResponseDelete(reply)

@@ -180,7 +180,8 @@ cdef class Job:
     def fail(self, error=None):
         """Ends the request with the error that the model raised, or as cancelled."""
         cdef Reply* reply = NULL
-        if not self.factory:
+        if not self.factory or (error is None and self.is_rescheduled):
+            self.let_go()  # The job that it comes back as sends FINAL. A second crashes an ensemble.
             return
         if error is None:
             error = RequestCancelledError(f"the request to model {self.signature.name!r} was cancelled")
@@ -246,12 +247,7 @@ cdef class Job:
         # Release first, so that the caller finds the statistics counted and its inputs free.
         if self.request:
             self.report_statistics(success)
-            # The sequencer frees a cancelled request's slot only if it is rescheduled, and ends it too.
-            if self.signature.iterative and self.is_flagged():
-                owes_final = False
-                succeeds(backend.RequestRelease(self.request, RELEASE_RESCHEDULE))
-            else:
-                succeeds(backend.RequestRelease(self.request, RELEASE_ALL))
+            succeeds(backend.RequestRelease(self.request, RELEASE_ALL))
             self.request = NULL
         if reply and owes_final:
             succeeds(backend.ResponseSend(reply, RESPONSE_FINAL, failure))
@@ -296,7 +292,7 @@ def fail_jobs(models, str reason):
     for job in [<Job><void*><uintptr_t>address for address in open_jobs]:
         if job.execution.instance.model in models and not job.is_reading:
             watcher = job.watcher
-            job.fail(UnavailableError(reason))
+            job.fail(None if job.is_rescheduled else UnavailableError(reason))
             if watcher is not None:
                 watcher()
 

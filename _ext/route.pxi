@@ -5,6 +5,7 @@ cdef class Route:
     cdef readonly Signature latest
     cdef readonly Admission admission
     cdef readonly bint is_stateful
+    cdef readonly bint has_text_ids
     cdef dict versions
     cdef bint reaches_our_backend
     cdef Traits traits
@@ -14,14 +15,16 @@ cdef class Route:
 
     def __cinit__(
         self, signatures, Admission admission not None, *, bint reaches_our_backend, bint is_stateful,
-        bint takes_cancel, bint drops_parameters, bint has_labels, priority_levels, Py_ssize_t cache_entries,
+        bint has_text_ids, str cancelling, bint drops_parameters, bint has_labels,
+        priority_levels, Py_ssize_t cache_entries,
     ):
         self.versions = {signature.version: signature for signature in signatures}
         self.latest = self.versions[max(self.versions)]
         self.admission = admission
         self.reaches_our_backend = reaches_our_backend
         self.is_stateful = is_stateful
-        self.traits = Traits(takes_cancel, drops_parameters)
+        self.has_text_ids = has_text_ids
+        self.traits = Traits(("at once", "on response", "never").index(cancelling), drops_parameters)
         self.has_labels = has_labels
         self.priority_levels = priority_levels
         self.cache = CacheIndex(cache_entries) if cache_entries else None

@@ -201,4 +201,4 @@ cdef class Signature:
         for name in names:
             if not isinstance(name, str) or name not in self.outputs:
                 raise self.unknown_name("output", name, self.outputs)
-        return [name.encode() for name in names]
+        return [name.encode() for name in dict.fromkeys(names)]

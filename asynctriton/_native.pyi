@@ -9,7 +9,7 @@ from collections.abc import (
     Mapping,
 )
 from contextvars import ContextVar
-from typing import Any, Self, final
+from typing import Any, Literal, Self, final
 
 from numpy.typing import NDArray
 from typing_extensions import disjoint_base
@@ -134,7 +134,8 @@ class Route:
         *,
         reaches_our_backend: bool,
         is_stateful: bool,
-        takes_cancel: bool,
+        has_text_ids: bool,
+        cancelling: Literal["at once", "on response", "never"],
         drops_parameters: bool,
         has_labels: bool,
         priority_levels: int,
@@ -146,6 +147,8 @@ class Route:
     def admission(self) -> Admission: ...
     @property
     def is_stateful(self) -> bool: ...
+    @property
+    def has_text_ids(self) -> bool: ...
     def version(self, version: int) -> Signature: ...
 
 @final

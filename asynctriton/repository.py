@@ -287,6 +287,9 @@ class Repository:
             for name in names:
                 self._library.call("ServerUnloadModel", self._server, name)
             wait_for([name for name in names if not self._steps(name)])
+            # Newer cores release an ensemble's requests from other threads, a moment later.
+            deadline = time.monotonic() + GRACE / 2
+            poll(lambda: self._are_gone(names), lambda: deadline)
             self._dispatcher.reclaim()
             wait_for(names)
 

@@ -1,7 +1,7 @@
 """From the configs of a loaded model and its steps, to what its requests need to know."""
 
 from collections.abc import Container
-from typing import Any
+from typing import Any, Literal
 
 from . import _native
 from .cache import cache_entries
@@ -28,11 +28,34 @@ def build_route(
         admission,
         reaches_our_backend=any(each["backend"] in our_backends for each in reached),
         is_stateful=is_stateful,
-        takes_cancel=not steps or any(_streams_natively(each, our_backends) for each in steps),
+        has_text_ids=any(map(_has_text_ids, reached)),
+        cancelling=_cancelling(latest, steps, our_backends),
         drops_parameters=bool(steps) and not is_stateful,
         has_labels=any(out.get("label_filename") for each in reached for out in each["output"]),
         priority_levels=int(latest.get("dynamic_batching", {}).get("priority_levels", 0)),
         cache_entries=0 if is_stateful else cache_entries(latest, options),
+    )
+
+
+def _cancelling(
+    config: Config, steps: list[Config], our_backends: Container[str]
+) -> Literal["at once", "on response", "never"]:
+    # An ensemble leaks its request, and pins its steps, if one ends in an error while another runs.
+    # A cancel is such an error, so only an ensemble that might not end otherwise gets one.
+    if steps:
+        might_not_end = any(_streams_natively(step, our_backends) for step in steps)
+        return "at once" if might_not_end else "never"
+    # An iterative sequence loses the slot of a request that it finds cancelled in its own queue.
+    if config.get("sequence_batching", {}).get("iterative_sequence"):
+        return "on response" if _streams_natively(config, our_backends) else "never"
+    return "at once"
+
+
+def _has_text_ids(config: Config) -> bool:
+    return any(
+        (control["kind"], control.get("data_type")) == ("CONTROL_SEQUENCE_CORRID", "TYPE_STRING")
+        for tensor in config.get("sequence_batching", {}).get("control_input", ())
+        for control in tensor["control"]
     )
 
 

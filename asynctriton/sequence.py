@@ -25,6 +25,7 @@ class Sequence:
         self.model = model
         # Some models take their ids as 32-bit integers.
         self.id = 1 + secrets.randbelow(2**31 - 1) if id is None else id
+        self._has_own_id = id is None
         self._dispatcher = dispatcher
         self._queue: deque[tuple[_native.Call, asyncio.Future[Response], bool]] = deque()
         self._last_sent: _native.Call | None = None  # While Triton has the sequence open.
@@ -36,6 +37,8 @@ class Sequence:
             raise InvalidArgumentError(
                 f"model {self.model!r} is not stateful: call infer() instead"
             )
+        if self._has_own_id and route.has_text_ids:
+            self.id = str(self.id)
         if self._key in _open_ids:
             raise AlreadyExistsError(f"model {self.model!r} has an open sequence {self.id!r}")
         _open_ids.add(self._key)

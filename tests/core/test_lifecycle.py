@@ -219,12 +219,7 @@ async def test_unload_fails_what_is_left_at_the_deadline(server):
     ("name", "config", "reason"),
     [
         ("broken", probe_config(), "the weights are missing"),
-        pytest.param(
-            "typo",
-            probe_config(extra="max_bach_size: 1"),
-            'no field named "max_bach_size"',
-            marks=pytest.mark.xfail,
-        ),
+        ("typo", probe_config(extra="max_bach_size: 1"), 'no field named "max_bach_size"'),
         ("flat", probe_config(x=("FP32", [])), "must specify 'dims'"),
         ("alien", probe_config().replace("probe", "alien"), "unable to find backend library"),
     ],
@@ -236,7 +231,6 @@ async def test_a_model_that_fails_to_load_gives_the_reason(serve, repository, na
     assert nothing_is_live()
 
 
-@pytest.mark.xfail
 async def test_a_failed_reload_keeps_the_old_model(server, repository):
     time.sleep(0.01)  # Triton goes by the file's time.
     write_model(repository, "echo", "nonsense")

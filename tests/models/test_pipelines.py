@@ -72,7 +72,6 @@ async def test_an_ensemble_follows_its_steps_through_reload_and_unload():
         assert (await server.infer("chain", {"x": [0]}))["y"] == 12
 
 
-@pytest.mark.xfail
 async def test_an_ensemble_loads_the_steps_that_it_was_given():
     async with Server(models=[chain(plus(1), plus(10, "more"))]) as server:
         assert (await server.infer("chain", {"x": [0]}))["y"] == 11
