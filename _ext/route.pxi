@@ -24,7 +24,7 @@ cdef class Route:
         self.reaches_our_backend = reaches_our_backend
         self.is_stateful = is_stateful
         self.has_text_ids = has_text_ids
-        self.traits = Traits(("at once", "on response", "never").index(cancelling), drops_parameters)
+        self.traits = Traits({"at once": AT_ONCE, "on response": ON_RESPONSE, "never": NEVER}[cancelling], drops_parameters)
         self.has_labels = has_labels
         self.priority_levels = priority_levels
         self.cache = CacheIndex(cache_entries) if cache_entries else None
