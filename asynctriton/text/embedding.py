@@ -1,13 +1,14 @@
 """`embedder`: a sentence-transformers model on onnxruntime, as a batching `Model`."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from asynctriton import Model, Spec, current_context, model, onnx_session
+from asynctriton import Model, Spec, current_context, model, onnx_session, usable_cores
 from asynctriton.errors import UnsupportedError, check_number
 from asynctriton.extras import needs_extra
 from asynctriton.text.pooling import POOLINGS, Floats
@@ -17,10 +18,20 @@ from asynctriton.text.source import Source, default_name, read_tokenizer
 with needs_extra("text"):
     from tokenizers import Truncation
 
-_INPUTS = "input_ids", "attention_mask", "token_type_ids", "position_ids"
+# What a graph may take, made from a text's tokens and the length of its padding.
+_INPUTS: dict[str, Callable[[list[int], int], list[int]]] = {
+    "input_ids": lambda row, padding: row + [0] * padding,
+    "attention_mask": lambda row, padding: [1] * len(row) + [0] * padding,
+    "token_type_ids": lambda row, padding: [0] * (len(row) + padding),
+    "position_ids": lambda row, padding: list(range(len(row) + padding)),
+}
 _POOLED = "sentence_embedding"
 _RUN_COST = 16
 """What one more run of the graph costs, in tokens: it reads all the weights again."""
+_CUT_MARGIN = 256
+"""More tokens than cutting a text in the middle of a word can change."""
+_LARGEST_COPIED = 512 * 2**20
+"""The bytes of the largest model that is worth holding twice for its lanes."""
 
 
 def embedder(
@@ -31,7 +42,7 @@ def embedder(
     pooling: str | None = None,
     max_tokens: int | None = None,
     prompt: str | None = None,
-    token_budget: int = 1024,
+    token_budget: int = 512,
     threads: int | None = None,
     max_batch_size: int = 256,
     **options: Any,
@@ -54,6 +65,13 @@ def embedder(
 
 
 class Embedder:
+    """Runs a batch as groups of similar length.
+
+    A few texts finish soonest with all threads on one run. Many finish soonest in lanes, each one
+    thread with runs of its own, since threads then never wait for each other. onnxruntime fixes
+    the threads of a session, so lanes need a second one.
+    """
+
     def __init__(self, recipe: Recipe, token_budget: int, threads: int | None) -> None:
         self._recipe = recipe
         self._token_budget = token_budget
@@ -61,36 +79,62 @@ class Embedder:
         tokenizer.truncation = Truncation(recipe.max_tokens, direction=recipe.truncation_side)
         self._tokenizer = tokenizer.compile()
         self._unpooled = 0 if recipe.pools_prompt else self._prompt_length()
+        self._poolings = [POOLINGS[mode] for mode in recipe.poolings or ["mean"]]
 
-        # A memory pattern would be kept for every shape of batch.
-        options = {"enable_mem_pattern": False}
-        self._session = onnx_session(recipe.graph, threads=threads, options=options)
-        self._inputs = {
+        threads = usable_cores() if threads is None else threads
+        self._session = onnx_session(recipe.graph, threads=threads)
+        self._inputs = self._read_inputs()
+        outputs = [each.name for each in self._session.get_outputs()]
+        self._outputs = [_POOLED] if _POOLED in outputs and not recipe.poolings else outputs[:1]
+
+        self._lanes = threads if recipe.graph_bytes <= _LARGEST_COPIED else 1
+        self._lane_session = onnx_session(recipe.graph, threads=1) if self._lanes > 1 else None
+        self._lane_threads = ThreadPoolExecutor(self._lanes, "asynctriton-embedder")
+
+    def close(self) -> None:
+        self._lane_threads.shutdown()
+
+    def __call__(self, text: NDArray[np.object_]) -> dict[str, Floats]:
+        rows = [self._tokenize(each) for each in text.tolist()]
+        lengths = [len(row) for row in rows]
+        for request in current_context().requests:
+            request.response_parameters["prompt_tokens"] = sum(lengths[request.rows])
+
+        share = sum(lengths) // self._lanes
+        in_lanes = self._lane_session is not None and max(lengths) <= share
+        session = self._lane_session if in_lanes else self._session
+        budget = min(self._token_budget, share) if in_lanes else self._token_budget
+        groups = group_by_length(lengths, budget)
+        run_each: Callable[..., Iterable[list[Floats]]] = self._lane_threads.map if in_lanes else map
+        parts = run_each(lambda group: self._embed(session, [rows[at] for at in group]), groups)
+        vectors: list[Any] = [None] * len(rows)
+        for group, part in zip(groups, parts, strict=True):
+            for at, vector in zip(group, part, strict=True):
+                vectors[at] = vector
+        return {"embedding": np.array(vectors)}
+
+    def _read_inputs(self) -> dict[str, type]:
+        inputs: dict[str, type] = {
             each.name: np.int32 if each.type == "tensor(int32)" else np.int64
             for each in self._session.get_inputs()
         }
-        if not set(_INPUTS[:2]) <= self._inputs.keys() <= set(_INPUTS):
+        if not {"input_ids", "attention_mask"} <= inputs.keys() <= _INPUTS.keys():
             raise UnsupportedError(
-                f"expected a graph that takes {' and '.join(_INPUTS[:2])}, and perhaps "
-                f"{' and '.join(_INPUTS[2:])}, but {recipe.graph} takes {list(self._inputs)}"
+                f"expected a graph that takes the first two or more of {list(_INPUTS)}, "
+                f"but {self._recipe.graph} takes {list(inputs)}"
             )
-        outputs = [each.name for each in self._session.get_outputs()]
-        self._output = _POOLED if _POOLED in outputs and not recipe.poolings else outputs[0]
-
-    def __call__(self, text: NDArray[np.object_]) -> dict[str, Floats]:
-        rows = [self._tokenize(each) for each in text]
-        lengths = [len(row) for row in rows]
-        groups = group_by_length(lengths, self._token_budget)
-        parts = [self._embed([rows[index] for index in group]) for group in groups]
-        vectors = np.empty((len(rows), parts[0].shape[1]), np.float32)
-        for group, part in zip(groups, parts, strict=True):
-            vectors[group] = part
-        for request in current_context().requests:
-            request.response_parameters["prompt_tokens"] = sum(lengths[request.rows])
-        return {"embedding": vectors}
+        return inputs
 
     def _tokenize(self, text: str) -> list[int]:
         text = self._recipe.prompt + text
+        # The tokenizer reads a whole text before it truncates. Cut well past the tokens that stay.
+        enough = self._recipe.max_tokens + _CUT_MARGIN
+        size = 8 * enough
+        while 2 * size < len(text):
+            part = text[:size] if self._recipe.truncation_side == "right" else text[-size:]
+            if len(self._tokenizer.encode(part, truncation=None)) >= enough:
+                text = part
+            size *= 4
         return self._tokenizer.encode(text.lower() if self._recipe.lower_case else text).ids
 
     def _prompt_length(self) -> int:
@@ -101,27 +145,31 @@ class Embedder:
         last = self._tokenizer.added_tokens.get(tokens[-1])
         return len(tokens) - bool(last and last.special)
 
-    def _embed(self, rows: list[list[int]]) -> Floats:
-        ids, mask, types, positions = np.zeros((4, len(rows), len(rows[-1]) or 1), np.int64)
-        for index, row in enumerate(rows):
-            ids[index, : len(row)] = row
-            mask[index, : len(row) or 1] = 1
-        positions += np.arange(ids.shape[1])
-        known = dict(zip(_INPUTS, (ids, mask, types, positions), strict=True))
-        feed = {name: known[name].astype(kind, copy=False) for name, kind in self._inputs.items()}
-        vectors: Floats = self._session.run([self._output], feed)[0].astype(np.float32, copy=False)
-        if vectors.ndim == 3:
-            weights = mask.astype(np.float32)
-            weights[:, : self._unpooled] = 0
-            modes = self._recipe.poolings or ["mean"]
-            vectors = np.concatenate([POOLINGS[mode](vectors, weights) for mode in modes], axis=1)
+    def _embed(self, session: Any, rows: list[list[int]]) -> list[Floats]:
+        length = len(rows[-1]) or 1
+        feed = {
+            name: np.array([_INPUTS[name](row, length - len(row)) for row in rows], dtype)
+            for name, dtype in self._inputs.items()
+        }
+        output = session.run(self._outputs, feed)[0].astype(np.float32, copy=False)
+        return [self._finish(output[at], len(row)) for at, row in enumerate(rows)]
+
+    def _finish(self, output: Floats, length: int) -> Floats:
+        vector, start = output, self._unpooled
+        if output.ndim == 2:
+            # With nothing to pool, the vector is zero.
+            tokens = output[start:length] if start < length else np.zeros_like(output[:1])
+            pooled = [pool(tokens, start) for pool in self._poolings]
+            vector = np.concatenate(pooled) if len(pooled) > 1 else pooled[0].copy()
         for layer in self._recipe.layers:
-            vectors = layer(vectors)
-        return vectors[:, : self._recipe.kept_width]
+            vector = layer(vector)
+        return vector[: self._recipe.kept_width]
 
 
 def group_by_length(lengths: Sequence[int], budget: int) -> list[list[int]]:
     """Splits the rows into runs of rising length, with the least cost in padding and in runs."""
+    if len(lengths) == 1:
+        return [[0]]
     order = sorted(range(len(lengths)), key=lengths.__getitem__)
     costs, starts = [0], [0]  # Of the best split of each prefix, and where its last run starts.
     for end, row in enumerate(order, start=1):
@@ -134,4 +182,5 @@ def group_by_length(lengths: Sequence[int], budget: int) -> list[list[int]]:
     while end:
         groups.append(order[starts[end] : end])
         end = starts[end]
-    return groups
+    # The longest runs go first, so that lanes end together.
+    return sorted(groups, key=lambda group: len(group) * lengths[group[-1]], reverse=True)

@@ -1,5 +1,6 @@
 """From a vector for each token to one for each text."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -17,44 +18,29 @@ type Floats = NDArray[np.float32]
 type Layer = Callable[[Floats], Floats]
 
 
-def _sum(tokens: Floats, weights: Floats) -> Floats:
-    # Not matmul, which would wake BLAS's threads and leave them spinning.
-    total: Floats = np.einsum("rtw,rt->rw", tokens, weights)
-    return total
+def _weighted_mean(tokens: Floats, start: int) -> Floats:
+    mean: Floats = np.average(tokens, 0, np.arange(1, len(tokens) + 1, dtype=np.float32) + start)
+    return mean
 
 
-def _total(weights: Floats) -> Floats:
-    return np.maximum(weights.sum(1, keepdims=True), np.float32(1e-9))
-
-
-def _mean(tokens: Floats, weights: Floats) -> Floats:
-    return _sum(tokens, weights / _total(weights))
-
-
-def _positions(mask: Floats) -> Floats:
-    return mask * np.arange(1, mask.shape[1] + 1, dtype=np.float32)
-
-
-# Each takes tokens of shape (rows, length, width), and a mask with 1 for the tokens that count.
-POOLINGS: dict[str, Callable[[Floats, Floats], Floats]] = {
-    "mean": _mean,
-    "cls": lambda tokens, mask: tokens[np.arange(len(mask)), mask.argmax(1)],
-    "lasttoken": lambda tokens, mask: tokens[np.arange(len(mask)), _positions(mask).argmax(1)],
-    "max": lambda tokens, mask: tokens.max(1, initial=-1e9, where=mask[..., None] > 0),
-    "mean_sqrt_len_tokens": lambda tokens, mask: _sum(tokens, mask / np.sqrt(_total(mask))),
-    "weightedmean": lambda tokens, mask: _mean(tokens, _positions(mask)),
+# Each takes one text's tokens, of shape (length, width), and the position of the first.
+POOLINGS: dict[str, Callable[[Floats, int], Floats]] = {
+    "mean": lambda tokens, _: np.add.reduce(tokens) / len(tokens),
+    "cls": lambda tokens, _: tokens[0],
+    "lasttoken": lambda tokens, _: tokens[-1],
+    "max": lambda tokens, _: tokens.max(0),
+    "mean_sqrt_len_tokens": lambda tokens, _: tokens.sum(0) / math.sqrt(len(tokens)),
+    "weightedmean": _weighted_mean,
 }
 _ACTIVATIONS: dict[str, Layer] = {
-    "Identity": lambda vectors: vectors,
+    "Identity": lambda vector: vector,
     "Tanh": np.tanh,
-    "ReLU": lambda vectors: np.maximum(vectors, 0),
+    "ReLU": lambda vector: np.maximum(vector, 0),
 }
 
 
-def normalize(vectors: Floats) -> Floats:
-    lengths = np.sqrt(np.einsum("rw,rw->r", vectors, vectors))
-    unit: Floats = vectors / np.maximum(lengths, 1e-12)[:, None]
-    return unit
+def normalize(vector: Floats) -> Floats:
+    return vector / (math.sqrt(np.add.reduce(vector * vector)) or 1.0)
 
 
 class Dense:
@@ -76,5 +62,6 @@ class Dense:
         self._activation = _ACTIVATIONS[activation]
         self.width = len(self._weight)
 
-    def __call__(self, vectors: Floats) -> Floats:
-        return self._activation(np.einsum("rw,ow->ro", vectors, self._weight) + self._bias)
+    def __call__(self, vector: Floats) -> Floats:
+        # Not matmul, which would wake BLAS's threads and leave them spinning.
+        return self._activation(np.vecdot(self._weight, vector) + self._bias)

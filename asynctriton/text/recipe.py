@@ -46,6 +46,8 @@ class Recipe:
         folder = fetch(source, [*_SETTINGS, "tokenizer.json", *(f"{each}*" for each in graphs)])
         self.folder = folder = folder.absolute()
         self.graph = _first_file(source, folder, graphs)
+        with_weights = self.graph.parent.glob(f"{self.graph.name}*")
+        self.graph_bytes = sum(each.stat().st_size for each in with_weights)
         config = read_json(folder / "config.json", required=False)
         settings = folder if pooling else _find_settings(source, folder, config)
 
