@@ -24,6 +24,7 @@ from .models.active import ActiveRequest
 from .models.context import Context, Request, current_context
 from .models.ensemble import Ensemble, Step, ensemble
 from .models.model import Model, model
+from .models.onnx_model import onnx_model
 from .models.onnx_session import onnx_session
 from .models.stepwise import stepwise
 from .options import Options
@@ -90,6 +91,7 @@ __all__ = [
     "ensemble",
     "live_objects",
     "model",
+    "onnx_model",
     "onnx_session",
     "stepwise",
     "usable_cores",

@@ -100,7 +100,9 @@ async def main(rounds, count):
                 for name, embed in contenders.items():
                     await timed(f"{name}, {callers}", some, call_all(embed, some, callers))
             for size in OFFLINE_BATCHES:
-                await timed(f"offline, {size}", texts, asyncio.to_thread(direct.offline, texts, size))
+                await timed(
+                    f"offline, {size}", texts, asyncio.to_thread(direct.offline, texts, size)
+                )
         for name, embed in contenders.items():
             watcher = asyncio.create_task(watch_loop(stalls[name]))
             await call_all(embed, texts, 64)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # Imported only when a model needs them.
 BACKENDS = {
     OWN_BACKEND: f"{__name__}:LoadedDefinition",
+    "onnxruntime": f"{__package__}.onnx_folder:LoadedOnnx",
     "python": f"{__package__}.python_backend.backend:LoadedPython",
 }
 _TOKEN = "asynctriton_definition"

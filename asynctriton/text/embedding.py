@@ -105,7 +105,9 @@ class Embedder:
         session = self._lane_session if in_lanes else self._session
         budget = min(self._token_budget, share) if in_lanes else self._token_budget
         groups = group_by_length(lengths, budget)
-        run_each: Callable[..., Iterable[list[Floats]]] = self._lane_threads.map if in_lanes else map
+        run_each: Callable[..., Iterable[list[Floats]]] = (
+            self._lane_threads.map if in_lanes else map
+        )
         parts = run_each(lambda group: self._embed(session, [rows[at] for at in group]), groups)
         vectors: list[Any] = [None] * len(rows)
         for group, part in zip(groups, parts, strict=True):
