@@ -77,9 +77,7 @@ cdef class Responder:
             raise InternalError(f"expected a pb_utils.InferenceResponse, got {shorten(given)}")
         cdef InferenceResponse response = <InferenceResponse>given
         if response.failure is not None:
-            return self.fail(job, error_for(response.failure.code(), response.failure.message()))
-        if final and self.hands_back(job):
-            return
+            return job.fail(error_for(response.failure.code(), response.failure.message()))
         if response._parameters is not None:
             job.response_parameters = response._parameters.copy()
         cdef dict arrays = {}
@@ -88,17 +86,6 @@ cdef class Responder:
             if (<NamedArray>tensor)._name in self.outputs:
                 arrays[(<NamedArray>tensor)._name] = (<NamedArray>tensor)._array
         job.send(arrays, final)
-
-    cpdef fail(self, job, error):
-        if not self.hands_back(job):
-            job.fail(error)
-
-    cdef bint hands_back(self, job) except -1:
-        """Triton frees a cancelled iterative request's slot only if it is rescheduled."""
-        if self.is_iterative and job.cancelled:
-            job.reschedule()
-            return True
-        return False
 
 
 @cython.final
@@ -130,8 +117,8 @@ cdef class InferenceResponseSender:
             if response is not None:
                 self.has_responded = True
                 self.responder.respond(self.job, response, self.is_closed or not decoupled)
-            elif decoupled and not self.responder.hands_back(self.job):
+            elif decoupled:
                 self.job.finish()
         except TritonError as error:
-            self.responder.fail(self.job, error)
+            self.job.fail(error)
             raise TritonModelException(str(error)) from None

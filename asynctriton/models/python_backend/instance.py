@@ -38,7 +38,7 @@ class Instance:
         requests = []
         for job in jobs:
             if job.cancelled:
-                self._responder.fail(job, None)
+                job.fail()
             elif job.only_ends_sequence:
                 job.finish()
             else:
@@ -56,7 +56,7 @@ class Instance:
                 self._conclude(requests, responses)
         except BaseException as error:
             for job in jobs:
-                self._responder.fail(job, error)
+                job.fail(error)
         finally:
             current_jobs.reset(token)
 
@@ -67,7 +67,7 @@ class Instance:
             self._conclude(requests, await responses)
         except BaseException as error:
             for request in requests:
-                self._responder.fail(request._job, error)
+                request._job.fail(error)
 
     def _conclude(self, requests: list[ReceivedRequest], responses: Any) -> None:
         responder = self._responder
@@ -91,7 +91,7 @@ class Instance:
                 else:
                     responder.respond(request._job, response, True)
             except TritonError as error:
-                self._responder.fail(request._job, error)
+                request._job.fail(error)
 
     def _call(self, method: str, *arguments: object) -> Any:
         if hasattr(self._model, method):
