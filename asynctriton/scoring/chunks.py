@@ -28,12 +28,12 @@ class Chunk:
         )
 
 
-def recut(chunks: Iterable[Chunk], skip: int, size: Callable[[], int]) -> Iterator[Chunk]:
-    """The rows after the first `skip`, in chunks of at most `size()`."""
+def recut(chunks: Iterable[Chunk], skip: int, size: Callable[[Chunk], int]) -> Iterator[Chunk]:
+    """The rows after the first `skip`, in chunks of at most the `size` that is asked for."""
     for chunk in chunks:
         start = min(skip, len(chunk))
         skip -= start
         while start < len(chunk):
-            stop = start + size()
+            stop = start + size(chunk)
             yield chunk.slice(start, stop)
             start = stop

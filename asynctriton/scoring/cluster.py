@@ -18,14 +18,14 @@ import ray.data
 from ray import cloudpickle
 
 from asynctriton.errors import InternalError, TritonError, UnavailableError
-from asynctriton.scoring.chunks import recut
+from asynctriton.scoring.chunks import Chunk, recut
 from asynctriton.scoring.engine import BackgroundServer, Engine, LocalEngine, Models, Scored
 from asynctriton.scoring.scorer import Options, RowModel, Scorer
 from asynctriton.scoring.sources import Source
 
 BATCHES_PER_CHUNK = 16
 FEWEST_ROWS = 256
-MOST_RESTARTS = 10
+CHUNKS_PER_WORKER = 8
 
 
 class RayEngine(Engine):
@@ -51,10 +51,15 @@ class RayEngine(Engine):
         return found
 
     def score(self, scorer: Scorer, source: Source, skip: int) -> Scored:
-        size = max(FEWEST_ROWS, BATCHES_PER_CHUNK * scorer.model.batch_size)
+        largest = BATCHES_PER_CHUNK * scorer.model.batch_size
+        fewest_chunks = CHUNKS_PER_WORKER * self._workers
+
+        # Not by time, as in one process: if Ray reads again, it counts on the same chunks.
+        def size(chunk: Chunk) -> int:
+            return max(FEWEST_ROWS, min(largest, chunk.expected_rows // fewest_chunks))
 
         def read(_: pa.Table) -> Iterator[pa.Table]:
-            yield from map(_packed, recut(source.chunks(), skip, lambda: size))
+            yield from map(_packed, recut(source.chunks(), skip, size))
 
         _configure(ray.data.DataContext.get_current())
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
@@ -67,7 +72,6 @@ class RayEngine(Engine):
                 batch_size=None,
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(size=self._workers),
-                max_task_retries=MOST_RESTARTS,
                 **self._resources,
             )
         )

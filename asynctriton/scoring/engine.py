@@ -93,7 +93,7 @@ class LocalEngine:
     def score(self, scorer: Scorer, source: Source, skip: int) -> Scored:
         assert self._background is not None
         pace = _Pace(scorer.model.batch_size)
-        chunks = recut(source.chunks(), skip, lambda: pace.rows)
+        chunks = recut(source.chunks(), skip, lambda _: pace.rows)
         running: deque[tuple[Chunk, Future[pa.RecordBatch]]] = deque()
 
         def oldest(keep: int) -> Iterator[tuple[Chunk, pa.RecordBatch]]:
