@@ -79,6 +79,7 @@ include "trace.pxi"       # what Triton reports of a traced request
 include "call.pxi"        # a request, as the caller sees it
 include "stream.pxi"      # a call's responses, one at a time
 include "dispatcher.pxi"  # all the calls of one server
+include "window.pxi"      # the calls of one map
 
 # The model's side
 include "job.pxi"         # a request, as a model sees it

@@ -14,6 +14,7 @@ from typing import Any, Literal, Self, final
 from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
+from .errors import TritonError
 from .forms import Scored, SequenceStep
 from .spec import Spec
 from .tracing import Tracing
@@ -119,6 +120,34 @@ class Stream:
     async def aclose(self) -> None: ...
     def __aiter__(self) -> Self: ...
     def __anext__(self) -> Coroutine[Any, None, Response]: ...
+
+@final
+class Window:
+    reader: Any
+    def __new__(
+        cls,
+        dispatcher: Dispatcher,
+        model: str,
+        keywords: dict[str, Any],
+        split: Callable[[Any], Any],
+        *,
+        ordered: bool,
+        batch: int,
+        room: int,
+        heaviest: int,
+        rows_per_unit: int,
+        bytes_per_unit: int,
+    ) -> Self: ...
+    @property
+    def room(self) -> int: ...
+    @property
+    def is_empty(self) -> bool: ...
+    def fill(self, source: Iterator[Mapping[str, Any]]) -> bool: ...
+    def submit(self, request: Mapping[str, Any]) -> None: ...
+    def wake(self) -> None: ...
+    def release(self) -> bool: ...
+    def take(self) -> Response | TritonError | TimeoutError | None: ...
+    def close(self) -> None: ...
 
 @final
 class Admission:

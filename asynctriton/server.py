@@ -19,7 +19,7 @@ from .engine import Engine
 from .errors import AlreadyExistsError, InvalidArgumentError, shorten, suggest
 from .forms import SequenceStep
 from .inspection import Inspection
-from .mapping import Outcome, Requests, Results, Window
+from .mapping import Outcome, Requests, Results, make_window
 from .models.definition import Definition
 from .options import Options, ServerOptions
 from .pool import Pool
@@ -212,8 +212,8 @@ class Server(ModelControl, Inspection):
         response or error has the request's `position`. Leaving the `async for` cancels the rest.
         """
         limit = self.options.max_in_flight
-        window = Window(self._dispatcher, model, requests, keywords, concurrency, ordered, limit)
-        return Results(window, return_exceptions)
+        window = make_window(self._dispatcher, model, keywords, concurrency, ordered, limit)
+        return Results(window, requests, return_exceptions)
 
     def sequence(self, model: str, id: int | str | None = None) -> Sequence:
         """A series of requests to a stateful model, for use with `async with`."""

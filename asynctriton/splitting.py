@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,8 +12,33 @@ import numpy as np
 from . import _native
 from ._native import Response
 from .errors import InternalError, InvalidArgumentError, TritonError, UnsupportedError
+from .forms import Chunks
 
 PARTS_IN_FLIGHT = 64
+
+
+def split(
+    dispatcher: _native.Dispatcher,
+    model: str,
+    keywords: Mapping[str, Any],
+    batch: int,
+    request: object,
+) -> SplitCall | None:
+    """The call for a request with too many rows, or None for any other."""
+    if not isinstance(request, Mapping):
+        return None
+    inputs = {name: _sliceable(value) for name, value in request.items() if value is not None}
+    counts = {name: _rows_in(value) for name, value in inputs.items()}
+    if (rows := max(counts.values(), default=0)) <= batch:
+        return None
+    if min(counts.values()) != rows:
+        message = f"model {model!r}: expected as many rows in each input, got {counts}"
+        raise InvalidArgumentError(message) from None
+    parts = (
+        {name: value[start : start + batch] for name, value in inputs.items()}
+        for start in range(0, rows, batch)
+    )
+    return SplitCall(dispatcher, model, keywords, parts)
 
 
 class SplitCall:
@@ -23,26 +48,18 @@ class SplitCall:
         self,
         dispatcher: _native.Dispatcher,
         model: str,
-        inputs: Mapping[str, Any],
         keywords: Mapping[str, Any],
-        batch: int,
+        parts: Iterable[Mapping[str, Any]],
     ) -> None:
-        given = {name: _sliceable(value) for name, value in inputs.items() if value is not None}
-        counts = {name: _rows_in(value) for name, value in given.items()}
-        if len(set(counts.values())) > 1:
-            raise InvalidArgumentError(
-                f"model {model!r}: expected as many rows in each input, got {counts}"
-            )
         if keywords.get("device") not in (None, "cpu"):
             raise UnsupportedError(
-                f"model {model!r}: the parts of a request over {batch} rows (its max_batch_size) "
+                f"model {model!r}: the parts of a request over its max_batch_size "
                 "are joined on the host, so leave `device` out or send fewer rows"
             )
         self._model, self._timeout = model, keywords.get("timeout")
         self._waiting: deque[tuple[int, _native.Call]] = deque()
         keywords = {**keywords, "device": "cpu"}
-        for index, start in enumerate(range(0, max(counts.values()), batch)):
-            part = {name: value[start : start + batch] for name, value in given.items()}
+        for index, part in enumerate(parts):
             call = dispatcher.call(model, part, **keywords)
             call.prepare(snapshot=True)
             self._waiting.append((index, call))
@@ -84,7 +101,7 @@ class SplitCall:
             for name, value in first.parameters.items()
             if all(part.parameters.get(name) == value for part in parts)
         }
-        return Response(outputs, first.model, first.version, first.id, agreed)
+        return Response(outputs, first.model, first.version, first.id, agreed, like=first)
 
     def cancel(self) -> None:
         self._callback = None
@@ -121,37 +138,18 @@ class SplitCall:
             callback(self)
 
 
-def measure(request: Mapping[str, Any]) -> tuple[int, int]:
-    """The rows of a request, if its model takes batches, and its bytes as far as they show."""
-    rows = size = 0
-    if type(request) is dict or isinstance(request, Mapping):
-        for value in request.values():
-            if type(value) is np.ndarray and value.ndim:
-                count = len(value)
-                size += value.nbytes
-            elif isinstance(value, str | bytes):
-                count = 0
-                size += len(value)
-            else:
-                count = _rows_in(value)
-                size += getattr(value, "nbytes", 0)
-            if count > rows:
-                rows = count
-    return rows, size
-
-
 def _rows_in(value: Any) -> int:
     """The length of an input's first axis. A scalar has none, and gives 0."""
-    if type(value) is list:
-        return len(value)
-    if not isinstance(value, str | bytes | bytearray | int | float | Mapping | set):
+    if not isinstance(value, str | bytes | bytearray | Mapping):
         with suppress(TypeError):
-            return len(_sliceable(value))
+            return len(value)
     return 0
 
 
 def _sliceable(value: Any) -> Any:
     if not hasattr(value, "__getitem__"):
-        with suppress(Exception):  # The request's own checks say what is wrong with it.
+        with suppress(Exception):  # The request's own checks have said what is wrong with it.
+            if isinstance(value, Chunks):
+                return np.concatenate(value.pieces)
             return np.from_dlpack(value) if hasattr(value, "__dlpack__") else np.asarray(value)
     return value

@@ -200,7 +200,11 @@ class OnlyDLPack:
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
 
 
-@pytest.mark.parametrize("form", [list, np.array, OnlyDLPack])
+def in_chunks(values):
+    return asynctriton.Chunks(np.array_split(np.array(values), 3))
+
+
+@pytest.mark.parametrize("form", [list, np.array, OnlyDLPack, in_chunks])
 async def test_request_over_max_batch_size_is_split_and_joined(server, form):
     rows = {"x": form(range(1003))}
     [response] = [each async for each in server.map("double", [rows], request_id="big")]
