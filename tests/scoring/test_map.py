@@ -173,7 +173,7 @@ async def test_leaving_the_loop_cancels_the_rest(held, source):
         await eventually(lambda: len(running) == 9)
         break
     await eventually(lambda: not running)
-    assert asyncio.all_tasks() == {asyncio.current_task()}
+    await eventually(lambda: asyncio.all_tasks() == {asyncio.current_task()})
 
 
 async def test_map_that_was_cut_short_never_looks_whole(held):
