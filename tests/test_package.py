@@ -24,11 +24,16 @@ def test_the_sdist_has_every_source_and_no_binary(tmp_path):
 
 def test_a_missing_compiler_gets_one_sentence():
     result = setup_py("--version", CC="no-such-cc")
-    assert result.stderr == "asynctriton needs a C compiler to build, and 'no-such-cc' was not found.\n"
+    assert (
+        result.stderr
+        == "asynctriton needs a C compiler to build, and 'no-such-cc' was not found.\n"
+    )
 
 
 def test_an_unsupported_platform_gets_one_sentence():
-    code = "import platform, runpy; platform.machine = lambda: 'riscv64'; runpy.run_path('setup.py')"
+    code = (
+        "import platform, runpy; platform.machine = lambda: 'riscv64'; runpy.run_path('setup.py')"
+    )
     [sentence] = run_python(code, cwd=ROOT).stderr.splitlines()
     assert sentence.startswith("asynctriton needs Linux on x86_64 or aarch64 with glibc 2.35")
 
