@@ -4,7 +4,9 @@ import functools
 import inspect
 import threading
 from collections import OrderedDict
-from queue import SimpleQueue
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, cast
 
 from .._native import Job, current_jobs
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from .stepwise import StepwiseModel
 
 _SEQUENCE_START = 1
+_HANDOVER_SECONDS = 0.0001
 
 
 class StepExecutor:
@@ -31,8 +34,8 @@ class StepExecutor:
         self._active: list[ActiveRequest] = []
         self._paused: set[ActiveRequest] = set()
         self._started: set[ActiveRequest] = set()
-        # Other threads only ever put calls here, and None to close.
-        self._calls: SimpleQueue[functools.partial[None] | None] = SimpleQueue()
+        self._is_running, self._has_newcomer = True, False
+        self._calls: SimpleQueue[Callable[[], None]] = SimpleQueue()  # From other threads.
         self._thread = threading.Thread(target=self._run, name=loaded.name, daemon=True)
         self._thread.start()
         loaded.executors.append(self)
@@ -44,7 +47,7 @@ class StepExecutor:
 
     def close(self) -> None:
         self._loaded.executors.remove(self)
-        self._calls.put(None)
+        self._calls.put(self._stop_running)
         self._thread.join()
         if inspect.isawaitable(closing := self._hook("close")):
             self._loaded.wait_for(closing)
@@ -60,29 +63,34 @@ class StepExecutor:
         return hook and hook(*arguments)
 
     def _run(self) -> None:
-        while self._turn():
-            pass
+        while self._is_running:
+            self._fill_slots()
+            requests = self._due()
+            if requests:
+                self._step(requests)
+            if not requests or not self._calls.empty():
+                self._take_calls(0 if requests else None)
+            # Triton needs the GIL to hand over each request, and steps that never release it would
+            # let in one every 5 ms. So when one has come, leave a moment for the next.
+            while self._has_newcomer and len(self._waiting) + len(self._active) < self._model.slots:
+                self._has_newcomer = False
+                self._take_calls(_HANDOVER_SECONDS)
         for request in self._open.copy():
             self._retire(request)
 
-    def _turn(self) -> bool:
-        if not self._take_calls(wait=False):
-            return False
-        self._fill_slots()
-        if requests := self._due():
-            self._step(requests)
-            return True
-        return self._take_calls(wait=True)
+    def _take_calls(self, timeout: float | None) -> None:
+        """Waits up to `timeout` for the first call, and makes those that are there by then."""
+        with suppress(Empty):
+            self._calls.get(timeout=timeout)()
+            for _ in range(self._calls.qsize()):
+                self._calls.get()()
 
-    def _take_calls(self, *, wait: bool) -> bool:
-        for _ in range(self._calls.qsize() or wait):
-            if (call := self._calls.get()) is None:
-                return False
-            call()
-        return True
+    def _stop_running(self) -> None:
+        self._is_running = False
 
     def _queue(self, request: ActiveRequest) -> None:
         self._waiting[request] = None
+        self._has_newcomer = True
         request._job.must_pause()  # Tells the caller's side that this model can.
         request._job.watch(lambda: self._calls.put(functools.partial(self._review, request)))
         self._review(request)

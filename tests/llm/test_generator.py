@@ -4,6 +4,7 @@ import asyncio
 import json
 import mmap
 import re
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -194,7 +195,8 @@ BAD_REQUESTS = [
     ({"prompt": "x", "messages": "[]"}, {}, "either the input"),
     ("", {}, "the prompt is empty"),
     ("x" * 600, {}, "600 tokens, and the context holds 512"),
-    ("x" * 9_000_000, {}, "at least 1000000 tokens, and the context holds 512"),
+    ("x" * 9_000_000, {}, "at least 8192 tokens, and the context holds 512"),
+    ({"messages": " " * 40_000}, {}, "40000 characters, and the limit is 32768"),
     ({"prompt": "x", "stop": [""]}, {}, "a stop string has from 1"),
     ({"prompt": "x", "stop": ["y"] * 65}, {}, "the limit is 64"),
     ({"messages": "Hello"}, {}, "Expecting value"),
@@ -220,3 +222,12 @@ async def test_a_bad_request_is_refused_with_its_cause_and_the_others_go_on(tiny
     async with serving(tiny) as server:
         good, *_ = await asyncio.gather(together(server), *(refused(*bad) for bad in BAD_REQUESTS))
     assert good == expected("plain")
+
+
+async def test_unloading_frees_the_weights_without_waiting_for_the_garbage_collector(tiny, runs):
+    async with serving(tiny) as server:
+        await generate(server, "x")
+        engine = weakref.ref(runs[0][2])
+        runs.clear()
+        await server.unload("llm")
+        await eventually(lambda: engine() is None, seconds=1)

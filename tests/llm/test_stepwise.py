@@ -24,7 +24,7 @@ SPECS = {"inputs": {"n": Spec("int64")}, "outputs": {"i": Spec("int64")}}
 FOREVER = 1 << 60
 
 
-@pytest.fixture(params=[False], ids=["own loop"])
+@pytest.fixture(params=[False, True], ids=["own loop", "iterative"])
 def served(request):
     """Makes a Server with a step function as the model "m", in each way of running one."""
 

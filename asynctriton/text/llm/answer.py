@@ -45,7 +45,8 @@ class Defaults:
         }
         if not config.get("do_sample"):
             self.options["temperature"] = 0.0
-        ends = config.get("eos_token_id", read_json(folder / "config.json").get("eos_token_id"))
+        if (ends := config.get("eos_token_id")) is None:
+            ends = read_json(folder / "config.json").get("eos_token_id")
         self.ends = frozenset(ends if isinstance(ends, list) else [ends])
 
 

@@ -1,6 +1,5 @@
 """Runs the graph on onnxruntime, with past and present bound to the same cache."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from asynctriton import usable_cores
 from asynctriton.text.llm.architecture import Architecture
 from asynctriton.text.llm.cache import Cache
 from asynctriton.text.llm.graph import Graph, cache_names
@@ -98,7 +98,7 @@ def _address(array: NDArray[np.generic]) -> tuple[object, ...]:
 
 def _open_session(graph: Graph, threads: int | None) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or os.process_cpu_count()
+    options.intra_op_num_threads = threads or usable_cores()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # No spin between runs.
     options.enable_mem_pattern = False  # It would keep a plan for every shape that it has seen.
     values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in graph.constants.values()]

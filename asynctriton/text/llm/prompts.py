@@ -14,6 +14,7 @@ from asynctriton.text.source import read_json, read_tokenizer
 
 # No valid text holds a lone surrogate, so one can mark the places where a token must not span.
 _SEAM = "\ud800"
+_JSON_PER_TOKEN = 64  # Characters. Even text with every one escaped takes far fewer.
 
 
 class Prompts:
@@ -21,7 +22,6 @@ class Prompts:
         self.tokenizer = read_tokenizer(folder).compile()
         self._context = context
         self._vocabulary = vocabulary
-        self._longest_token = max(map(len, self.tokenizer.get_vocab()))
         special = [token.content for token in self.tokenizer.added_tokens.values() if token.special]
         self._inside_special = re.compile(
             "|".join(f"{re.escape(each[0])}(?={re.escape(each[1:])})" for each in special) or "(?!)"
@@ -36,7 +36,11 @@ class Prompts:
         """A special token typed into a message stays text, so that nobody can forge a turn."""
         if self._template is None:
             raise InvalidArgumentError("this model has no chat template: send it a 'prompt'")
-        self._refuse_oversized(messages, escaped=True)
+        if len(messages) > (most := _JSON_PER_TOKEN * self._context):
+            raise InvalidArgumentError(
+                f"'messages' has {len(messages)} characters, and the limit is {most} "
+                f"for a context of {self._context} tokens"
+            )
         try:
             parsed = [_plain(message) for message in _parse(messages)]
             text = self._template.render(messages=self._with_seams(parsed))
@@ -59,11 +63,14 @@ class Prompts:
                 return {self._with_seams(key): self._with_seams(value[key]) for key in value}
         return value
 
-    def _refuse_oversized(self, text: str, *, escaped: bool = False) -> None:
-        """Tokenising a text that can't fit would only stall the running streams."""
-        per_token = self._longest_token * (len(r"\u0000") if escaped else 1)
-        if (fewest := len(text) // per_token) > self._context:
-            self._refuse(f"at least {fewest}")
+    def _refuse_oversized(self, text: str) -> None:
+        """Tokenising all of a text that can't fit would only stall the running streams."""
+        size = 16 * self._context
+        while size < len(text):
+            count = len(self.tokenizer.encode(text[:size].replace(_SEAM, "")).ids)
+            if count > 2 * self._context:
+                self._refuse(f"at least {count}")
+            size *= 4
 
     def _checked(self, tokens: list[int]) -> list[int]:
         if not tokens:
