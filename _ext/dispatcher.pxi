@@ -125,9 +125,9 @@ cdef class Dispatcher:
         for mailbox in list(self.mailboxes.values()):
             if not mailbox.loop.is_closed():
                 continue
-            for call in self.calls_of(mailbox):
-                (<Call>call).abandon(None)
             mailbox.collect()
+            for call in self.calls_of(mailbox):
+                (<Call>call).cancel_with(RequestCancelledError("the request's event loop has closed"))
             mailbox.ready.clear()
             if not self.calls_of(mailbox):
                 self.drop(mailbox)

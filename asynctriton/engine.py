@@ -24,6 +24,7 @@ from .models.loading import BACKENDS, Loader
 from .options import Options
 from .reports import ServerMetadata
 from .repository import GRACE, Repository
+from .sequence import end_sequences
 from .threads import poll
 
 CLOSED = "the server is closed"
@@ -143,7 +144,7 @@ class Engine:
             *triton_settings(self.options),
         )
 
-        host = Host(self.dispatcher)
+        self._host = host = Host(self.dispatcher)
         stack.callback(host.close)
         loader = Loader(host, ours)
         _native.set_loader(loader.load)
@@ -201,6 +202,8 @@ class Engine:
         reason = "the server closed before the request finished"
         self.dispatcher.refuse(CLOSED, draining=True)
         poll(self.dispatcher.is_idle, lambda: self.deadline)
+        self.dispatcher.fail_calls(reason)
+        end_sequences(self._host)
         self.dispatcher.refuse(CLOSED)
         self.dispatcher.fail_calls(reason)
         self.drained.set_result(None)

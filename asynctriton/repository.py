@@ -29,6 +29,7 @@ from .models.ensemble import Ensemble
 from .models.loading import Loader
 from .options import Options
 from .routing import build_route
+from .sequence import end_sequences
 from .threads import poll
 
 type Config = dict[str, Any]
@@ -234,6 +235,7 @@ class Repository:
             poll(lambda: self._dispatcher.is_idle(name), lambda: deadline)
             reason = f"model {name!r} was unloaded before the request finished"
             self._dispatcher.fail_calls(reason, name)
+            end_sequences(self._loader.host, name)
             with _awaiting_deleters():
                 self._library.call("ServerUnloadModel", self._server, name)
                 if not poll(lambda: self._are_gone(awaited), lambda: deadline):

@@ -11,8 +11,10 @@ from typing import Any, Self
 from . import _native
 from ._native import Response
 from .errors import AlreadyExistsError, InvalidArgumentError, RequestCancelledError, TritonError
+from .models.host import Host
 
-_open_ids: set[tuple[_native.Dispatcher, str, int | str]] = set()
+_open: dict[tuple[_native.Dispatcher, str, int | str], Sequence] = {}
+_BROKEN = "one of its requests was cancelled, so its state is unknown"
 
 
 class Sequence:
@@ -39,9 +41,9 @@ class Sequence:
             )
         if self._has_own_id and route.has_text_ids:
             self.id = str(self.id)
-        if self._key in _open_ids:
+        if self._key in _open:
             raise AlreadyExistsError(f"model {self.model!r} has an open sequence {self.id!r}")
-        _open_ids.add(self._key)
+        _open[self._key] = self
         self._refusal = None
         return self
 
@@ -51,14 +53,14 @@ class Sequence:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        was_interrupted = kind is not None or self._refusal == _BROKEN
         self._refusal = "it has ended"
         try:
             if kind is None and self._queue:
                 await asyncio.wait([future for _, future, _ in self._queue])
         finally:
-            was_interrupted = bool(self._queue) or kind is not None
             self._cancel_queued()
-            _open_ids.discard(self._key)
+            _open.pop(self._key, None)
             ending = self._end()
         if ending and not was_interrupted:
             await ending.wait()
@@ -96,7 +98,7 @@ class Sequence:
 
     def _break(self) -> None:
         # The model may or may not have seen the request, so later answers could be wrong.
-        self._refusal = "one of its requests was cancelled, so its state is unknown"
+        self._refusal = _BROKEN
         self._cancel_queued()
 
     def _send_next(self) -> None:
@@ -150,6 +152,8 @@ class Sequence:
     def _end(self) -> asyncio.Event | None:
         """Triton frees a slot only for a request that is flagged as the last."""
         call, self._last_sent = self._last_sent, None
+        if call is None and self._queue and self._queue[0][0].reached_triton:
+            call = self._queue[0][0].closing_call()
         if call is None:
             return None
         with suppress(TritonError):  # The server has closed, and the sequence with it.
@@ -158,3 +162,19 @@ class Sequence:
             call.on_done(lambda _: ended.set())
             return ended
         return None
+
+
+def end_sequences(host: Host, model: str | None = None) -> None:
+    """Frees the slots of open sequences: the requests that wait for one pin their model."""
+    sequences = [
+        sequence
+        for (dispatcher, name, _), sequence in _open.copy().items()
+        if dispatcher is host.dispatcher and model in (None, name)
+    ]
+
+    async def end() -> None:
+        for sequence in sequences:
+            sequence._end()
+
+    if sequences:
+        host.block_on(end())

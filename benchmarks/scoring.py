@@ -129,9 +129,7 @@ def embedder(rows, rounds):
     run(python(CHECK_VECTORS))
     print(f"score {ours:.1f} s")
     for name, seconds in zip(["in file order", "sorted by length"], others, strict=True):
-        print(
-            f"batches of 32 {name}: {seconds:.1f} s; score has {seconds / ours:.2f} x its rate"
-        )
+        print(f"batches of 32 {name}: {seconds:.1f} s; score has {seconds / ours:.2f} x its rate")
 
 
 if __name__ == "__main__":

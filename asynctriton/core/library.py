@@ -33,6 +33,8 @@ type PathLike = str | os.PathLike[str]
 class Library:
     def __init__(self, path: Path) -> None:
         self.path = path
+        # CDLL holds the GIL through the slow first load; a foreign call doesn't.
+        ctypes.CDLL(None).dlopen(os.fsencode(path), os.RTLD_NOW | os.RTLD_LOCAL)
         try:
             self._library = ctypes.CDLL(str(path), os.RTLD_LOCAL)
         except OSError as error:

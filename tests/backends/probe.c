@@ -36,7 +36,7 @@ BACKEND(ResponseSetBoolParameter)(Handle, const char *, bool);
 BACKEND(ResponseSetDoubleParameter)(Handle, const char *, double);
 BACKEND(ResponseSend)(Handle, uint32_t, Handle);
 BACKEND(OutputBuffer)(Handle, void **, uint64_t, int *, int64_t *);
-enum { FINAL = 1, RELEASE_ALL = 1, CANCELLED = 7 };
+enum { FINAL = 1, RELEASE_ALL = 1, BYTES = 13 };
 
 typedef struct {
   Handle request, factory;
@@ -79,6 +79,7 @@ static Handle echo_input(Work *work, Handle response, Handle input) {
   if (is(work, "negative_shape")) shape = &negative, rank = 1;
   if (is(work, "overflowing_shape")) shape = huge, rank = 2, size = 0;
   if (is(work, "short_output")) size -= 1;
+  if (is(work, "as_strings")) type = BYTES, shape = &work->count, rank = 1;
   if (is(work, "huge_output")) size = 1ULL << 60;
   if ((error = TRITONBACKEND_ResponseOutput(response, &output, out_name, type, shape, rank))) return error;
   if (is(work, "no_buffer")) return NULL;

@@ -177,7 +177,8 @@ async def test_requests_of_a_loop_that_has_closed_are_cancelled(server, probe):
     stream = await asyncio.to_thread(abandon)
     await eventually(lambda: probe.cancels_seen)
     await eventually(nothing_is_live)
-    assert await anext(stream, None) is None
+    with pytest.raises(asynctriton.RequestCancelledError, match="event loop has closed"):
+        await anext(stream)
 
 
 async def test_reloads_fail_no_request(server, repository):

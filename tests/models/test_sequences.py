@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import eventually, probe_config, write_model
 
+import asynctriton
 from asynctriton import (
     AlreadyExistsError,
     InternalError,
@@ -98,6 +99,22 @@ async def test_a_sequence_cancelled_while_it_waits_for_a_slot_takes_none():
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(spell(server, 22), 0.02)
         assert await spell(server, 33) == 33
+
+
+@pytest.mark.parametrize("end", ["unload", "close"])
+async def test_open_and_waiting_sequences_hold_up_no_unload_or_close(end):
+    async with (
+        Server(models=[digits(max_sequences=1)]) as server,
+        server.sequence("digits") as first,
+    ):
+        await first.infer({"x": 1})
+        waiting = asyncio.create_task(spell(server, 22), eager_start=True)
+        await (server.unload("digits", timeout=0.01) if end == "unload" else server.aclose(0.01))
+        assert asynctriton.live_objects()["models"] == 0
+        with pytest.raises(
+            TritonError, match="before the request finished|closed|no model|not found"
+        ):
+            await waiting
 
 
 async def test_a_sequence_goes_on_after_an_error_but_not_after_a_cancel():
