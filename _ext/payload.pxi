@@ -89,6 +89,9 @@ cdef Payload to_payload(Port port, value, bint snapshot, bint is_piece=False):
         payload.owner = array
         payload.data = <char*>cnp.PyArray_DATA(array)
         payload.size = size
+    elif cnp.PyArray_ISCARRAY_RO(array) and size <= 1 << 16:  # Setting up numpy's copy takes longer.
+        payload.hold(new_buffer(size), size)
+        memcpy(<void*>payload.data, cnp.PyArray_DATA(array), size)
     else:
         payload.hold(new_buffer(size), size)
         cnp.PyArray_CopyInto(

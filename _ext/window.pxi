@@ -1,3 +1,8 @@
+cdef enum:
+    BURST_NS = 100_000   # How long a request may wait for others to be started with.
+    FILL_NS = 2_000_000  # How long a slow source may keep the loop.
+
+
 @cython.final
 @cython.freelist(256)
 cdef class Slot:
@@ -35,8 +40,10 @@ cdef class Window:
     cdef dict keywords
     cdef object split  # Makes a SplitCall of a request, or gives None if its rows are few enough.
     cdef bint is_ordered
-    cdef int64_t batch, heaviest, rows_per_unit, bytes_per_unit
+    cdef int64_t batch, burst, heaviest, rows_per_unit, bytes_per_unit
 
+    cdef list unstarted
+    cdef uint64_t last_added, last_flushed
     cdef dict running   # Slots by position.
     cdef dict finished  # Slots by their turn to be taken.
     cdef int64_t read, arrived, taken
@@ -55,9 +62,11 @@ cdef class Window:
         self.is_ordered = ordered
         self.batch = batch
         self.room = room
+        self.burst = room // 4
         self.heaviest = heaviest
         self.rows_per_unit = max(1, rows_per_unit)
         self.bytes_per_unit = max(1, bytes_per_unit)
+        self.unstarted = []
         self.running = {}
         self.finished = {}
 
@@ -66,36 +75,58 @@ cdef class Window:
         return self.taken == self.read
 
     def fill(self, source):
-        """Submits requests until there is no room. Says whether the iterator may have more."""
-        while self.room > 0:
-            request = next(source, self)
-            if request is self:
-                return False
-            self.submit(request)
-        return True
+        """Starts requests while there is room and time. Says whether the iterator may have more."""
+        self.last_flushed = now_ns()
+        cdef uint64_t deadline = self.last_flushed + FILL_NS
+        try:
+            while self.room > 0 and self.last_added < deadline:
+                request = next(source, self)
+                if request is self:
+                    return False
+                self.add(request)
+            return True
+        finally:
+            self.flush()
 
-    cpdef submit(self, request):
+    cpdef bint add(self, request) except -1:
+        """Checks and copies a request. Says whether it is the first that waits for `flush`."""
         cdef Slot slot = Slot.__new__(Slot)
         slot.weight = 1
         try:
             slot.call = self.prepared(request)
-            if type(slot.call) is Call:
-                slot.weight = self.weight_of(<Call>slot.call)
-                (<Call>slot.call).start()
-            else:
-                slot.weight = self.heaviest
-                slot.call.start()
-            slot.call.on_done(slot)
+            slot.weight = self.weight_of(<Call>slot.call) if type(slot.call) is Call else self.heaviest
         except TritonError as error:
-            slot.call = None
             slot.outcome = error.with_traceback(None)
-            # Through the loop, or an endless source of bad requests would never let go of it.
-            get_running_loop().call_soon(slot, None)
         slot.window = self
         slot.position = self.read
         self.running[slot.position] = slot
+        self.unstarted.append(slot)
         self.read += 1
         self.room -= slot.weight
+        self.last_added = now_ns()
+        if self.last_added - self.last_flushed > BURST_NS:
+            self.flush()
+        return len(self.unstarted) == 1
+
+    cpdef flush(self):
+        """Starts requests back to back: one at a time, each would have to wake Triton's thread."""
+        cdef Slot slot
+        slots, self.unstarted = self.unstarted, []
+        for slot in slots:
+            if slot.call is not None:
+                try:
+                    if type(slot.call) is Call:
+                        (<Call>slot.call).start()
+                    else:
+                        slot.call.start()
+                    slot.call.on_done(slot)
+                    continue
+                except TritonError as error:
+                    slot.call = None
+                    slot.outcome = error.with_traceback(None)
+            # Through the loop, or an endless source of bad requests would never let go of it.
+            get_running_loop().call_soon(slot, None)
+        self.last_flushed = now_ns()
 
     cdef object prepared(self, request):
         cdef Call call
@@ -137,10 +168,10 @@ cdef class Window:
             reader.set_result(None)
 
     def release(self):
-        """Frees the room of the last outcome, and says whether there is any."""
+        """Frees the room of the last outcome, and says whether it is time to read more."""
         self.room += self.in_hand
         self.in_hand = 0
-        return self.room > 0
+        return self.room > self.burst or (self.room > 0 and self.taken not in self.finished)
 
     def take(self):
         """The next outcome, or None if it has yet to arrive."""
@@ -160,6 +191,7 @@ cdef class Window:
             call, slot.call = slot.call, None
             if call is not None:
                 call.cancel()
+        self.unstarted.clear()
         self.finished.clear()
         self.taken = self.read
         self.room = self.in_hand = 0

@@ -107,12 +107,16 @@ class Results[T]:
             if window.reader:
                 raise RuntimeError("another task is already waiting for this map")
             window.reader = reader = asyncio.get_running_loop().create_future()
+            if feed.is_behind:
+                reader.get_loop().call_soon(window.wake)
             try:
                 await reader
             except BaseException:
                 # A later read raises, so that a map that was cut short never looks whole.
                 feed.close(RequestCancelledError("this map was cancelled before its end"))
                 raise
+            if feed.is_behind:
+                feed.refill()
         return outcome
 
 
@@ -137,6 +141,11 @@ class _Feed:
             self._async_source = requests
         else:
             self._iterator = iter(requests)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether a slow source was left before the window was full, to give the loop a turn."""
+        return self._iterator is not None and self._window.room > 0
 
     def refill(self) -> None:
         if self._iterator is not None:
@@ -169,7 +178,8 @@ class _Feed:
             async for request in requests:
                 if self.ending:  # The source swallowed its cancellation.
                     break
-                window.submit(request)
+                if window.add(request):
+                    asyncio.get_running_loop().call_soon(window.flush)
                 while window.room <= 0:
                     self._has_room.clear()
                     await self._has_room.wait()

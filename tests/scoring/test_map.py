@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -155,6 +156,13 @@ async def test_endless_bad_requests_leave_the_loop_running(server):
         async with asyncio.timeout(0.02):
             async for _ in server.map("double", itertools.repeat({}), return_exceptions=True):
                 pass
+
+
+async def test_slow_source_holds_up_neither_the_loop_nor_the_first_response(server):
+    read = []
+    requests = (time.sleep(0.01) or request for request in numbers(read=read))
+    await anext(server.map("double", requests, concurrency=1000))
+    assert len(read) < 200
 
 
 async def test_timeout_is_returned_with_its_position(held):
