@@ -14,10 +14,11 @@ from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize, PyUnicode_DecodeUTF8
-from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t, uintptr_t
+from libc.errno cimport ENOMEM
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdio cimport FILE, fclose, fputc, fputs, snprintf
 from libc.stdlib cimport calloc, free, realloc
-from libc.string cimport memcpy, strcmp, strlen
+from libc.string cimport memcpy, memset, strcmp, strlen
 from posix.dlfcn cimport dlsym
 from posix.mman cimport (
     MADV_HUGEPAGE, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap, munmap
@@ -30,15 +31,19 @@ from posix.unistd cimport close
 import asyncio
 import collections
 import contextvars
+import functools
 import hashlib
 import json
+import math
 import numbers
+import operator
 import os
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 
 import numpy as np
 
+from asynctriton import devices
 from asynctriton.errors import (
     InternalError,
     InvalidArgumentError,
@@ -52,18 +57,27 @@ from asynctriton.errors import (
     suggest,
 )
 from asynctriton.forms import Chunks, PerHostPolicy, Raw, SequenceStep, top_k
-from asynctriton.spec import datatype_of, dtype_of
+from asynctriton.spec import STRING_KINDS, datatype_of, dtype_of
 from asynctriton.values import to_array
 
 cnp.import_array()
 
 include "system.pxi"      # locks, atomics, clocks and leak counters
 include "triton.pxi"      # Triton's function table and errors
+include "driver.pxi"      # CUDA's function table and errors
 include "pool.pxi"        # memory in size classes
 include "signature.pxi"   # what a model takes and gives
 include "payload.pxi"     # values to tensors' bytes, and back
 include "forms.pxi"       # inputs in pieces
 include "parameters.pxi"  # typed parameters, both ways
+
+# Devices
+include "device_pool.pxi" # pinned and GPU blocks, and when they may be reused
+include "gpu.pxi"         # each GPU's streams and events, and the pool's limits
+include "tensor.pxi"      # an array on a GPU
+include "dlpack.pxi"      # tensors to capsules, and back
+include "importing.pxi"   # other libraries' arrays to tensors
+include "transfers.pxi"   # copies from one device to another
 
 # The caller's side
 include "mailbox.pxi"     # Triton's threads to the event loop
@@ -76,6 +90,7 @@ include "awaitable.pxi"   # how a task waits for one
 include "route.pxi"       # what it needs to know of its model
 include "options.pxi"     # a request's keywords
 include "trace.pxi"       # what Triton reports of a traced request
+include "placement.pxi"   # a request's inputs and outputs, on their devices
 include "call.pxi"        # a request, as the caller sees it
 include "stream.pxi"      # a call's responses, one at a time
 include "dispatcher.pxi"  # all the calls of one server
@@ -84,5 +99,6 @@ include "window.pxi"      # the calls of one map
 # The model's side
 include "job.pxi"         # a request, as a model sees it
 include "batch.pxi"       # many jobs to one set of arrays, and back
+include "gpu_models.pxi"  # the same, on a GPU
 include "model_py.pxi"    # the responses of a model.py
 include "backend.pxi"     # the entry points that Triton calls

@@ -38,6 +38,7 @@ cdef class Instance:
     cdef Signature signature
     cdef object executor
     cdef object execute
+    cdef int input_place        # Where the model gets its numeric inputs.
 
 
 cdef dict read_config(Model* model):
@@ -129,6 +130,7 @@ cdef public Error* TRITONBACKEND_ModelInstanceInitialize(ModelInstance* handle) 
         instance.handle = handle
         instance.model = <object>state
         instance.signature = instance.model.signature
+        instance.input_place = device if kind == INSTANCE_GPU and instance.model.takes_tensors else CPU
         instance.executor = instance.model.create_instance(
             text_of(name), ("AUTO", "CPU", "GPU", "MODEL")[kind], device
         )

@@ -95,6 +95,9 @@ cdef object gather_input(list jobs, Port port, str name, InputView* head):
         shape[0] += input.shape[0]
         size += input.size
 
+    cdef int place = (<Job>jobs[0]).execution.instance.input_place
+    if place != CPU and port is not None and head.datatype != TYPE_BYTES:
+        return gather_on_gpu(jobs, port, name, head, shape, size, place)
     cdef Buffer buffer = new_buffer(size)
     cdef char* cursor = copy_input(buffer.block.data, head)
     for index in range(1, len(jobs)):
@@ -117,8 +120,9 @@ cdef char* copy_input(char* cursor, InputView* input) except NULL:
         memory, device = MEMORY_CPU, 0
         check(backend.InputBuffer(input.handle, chunk, &data, &size, &memory, &device))
         if memory == MEMORY_GPU:
-            raise UnsupportedError(f"input {text_of(input.name)!r} is in GPU memory")
-        copy_bytes(cursor, data, size)
+            copy_and_wait(device, cursor, data, size)
+        else:
+            copy_bytes(cursor, data, size)
         cursor += size
     return cursor
 
@@ -141,6 +145,8 @@ cdef int fill_reply(Reply* reply, list payloads, list wanted, list parameters) e
         if wanted is not None and payload.port.name not in wanted:
             continue
         memory, device = MEMORY_CPU, 0
+        if type(payload.owner) is Tensor:
+            memory, device = MEMORY_GPU, (<Tensor>payload.owner).gpu
         check(backend.ResponseOutput(
             reply, &output, payload.port.encoded_name, payload.datatype, payload.shape, payload.rank
         ))
@@ -158,7 +164,10 @@ cdef int fill_reply(Reply* reply, list payloads, list wanted, list parameters) e
         )
     # Last, because this may release the GIL, and the allocator needs the job to be open.
     for payload in copies:
-        copy_bytes(payload.destination, payload.data, payload.size)
+        if type(payload.owner) is Tensor:
+            copy_from_gpu(payload)
+        else:
+            copy_bytes(payload.destination, payload.data, payload.size)
     return 0
 
 

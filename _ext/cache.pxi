@@ -93,7 +93,7 @@ cdef bytes digest_of(Signature signature, list payloads, Options options):
     cdef Payload payload
     cdef list layout = [signature.version]
     for payload in payloads:
-        if payload.parts is not None:
+        if payload.parts is not None or type(payload.owner) is Tensor:
             return None
         layout.append((payload.port.name, shape_tuple(payload.shape, payload.rank), payload.size))
     if options is not None and (options.chosen_outputs or options.parameter_pairs):

@@ -19,6 +19,7 @@ cdef class Call(Pending):
     cdef Route route
     cdef Signature signature
     cdef list payloads           # Triton reads these in place, until the call has landed.
+    cdef Placement placement     # None unless a device is involved.
     cdef Stage stage
     cdef object serial           # Its key in `calls`, by which our backend finds it.
     cdef Mailbox mailbox
@@ -57,6 +58,8 @@ cdef class Call(Pending):
         call.route = self.route
         call.signature = call.options.check(self.route)
         call.payloads = self.payloads
+        call.options.device = "cpu"
+        call.placement = placement_for(call)
         call.stage = PREPARED
         return call
 
@@ -67,6 +70,7 @@ cdef class Call(Pending):
         if self.options is not None:
             self.signature = self.options.check(self.route)
         self.payloads = self.signature.read_inputs(self.inputs, snapshot)
+        self.placement = placement_for(self)
         self.inputs = None
         if self.route.cache is not None:
             self.digest = digest_of(self.signature, self.payloads, self.options)
@@ -112,6 +116,8 @@ cdef class Call(Pending):
         cdef void* trace = NULL
         try:
             if not self.is_cancelled:
+                if self.placement is not None and self.placement.delays_submit(self):
+                    return 0
                 self.build(&request)
                 if self.digest is not None:
                     entry_to_look_up = self.route.cache.find(self.digest)
@@ -145,11 +151,17 @@ cdef class Call(Pending):
         if self.route.reaches_our_backend:
             check(triton.InferenceRequestSetIntParameter(request, CALL_PARAMETER, self.serial))
         check(triton.InferenceRequestSetReleaseCallback(request, <void*>on_release, &self.flight))
+        if self.placement is not None:
+            return check(triton.InferenceRequestSetResponseCallback(
+                request, placing_allocator, self.placement.targets, <void*>on_response, &self.flight
+            ))
         return check(triton.InferenceRequestSetResponseCallback(
             request, allocator, &self.flight, <void*>on_response, &self.flight
         ))
 
     cdef int handle(self, Event* event) except -1:
+        if self.placement is not None and self.placement.holds_back(self, event):
+            return 0
         if event.kind == RESPONDED:
             return self.receive(<Record*>event)
         if event.kind == FINISHED:
@@ -229,7 +241,7 @@ cdef class Call(Pending):
             lock(&self.flight.mutex)
             cancel_flight(&self.flight)
             unlock(&self.flight.mutex)
-        elif self.stage == WAITING and leave_queue(self.flight.gate, &self.flight.ticket):
+        elif self.stage == WAITING and self.flight.gate and leave_queue(self.flight.gate, &self.flight.ticket):
             self.land()
         return self.tell_watchers()
 
@@ -269,6 +281,7 @@ cdef class Call(Pending):
 
     cdef int land(self) except -1:
         self.stage = LANDED
+        self.placement = None
         del calls[self.serial]
         if self.options is None or self.options.sequence_id is None:  # For `closing_call`.
             self.payloads = None

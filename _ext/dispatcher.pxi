@@ -12,6 +12,7 @@ cdef class Dispatcher:
 
     cdef Server* server       # Borrowed, from `open` until `close`.
     cdef int64_t stream_buffer
+    cdef public object default_device  # For outputs. None for the host.
     cdef public dict routes
     cdef object tracing
     cdef int64_t trace_every

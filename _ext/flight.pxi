@@ -145,13 +145,11 @@ cdef Error* on_allocate(
     Allocator* allocator, const char* name, size_t size, int memory, int64_t device, Flight* flight,
     void** data, Block** block, int* actual_memory, int64_t* actual_device,
 ) noexcept nogil:
-    cdef char message[200]
     actual_memory[0] = MEMORY_CPU
     actual_device[0] = 0
     block[0] = take_block(&host_arena, size)
     if not block[0]:
-        snprintf(message, sizeof(message), "out of host memory: output '%.80s' needs %zu bytes", name, size)
-        return triton.ErrorNew(ERROR_UNAVAILABLE, message)
+        return shortage_error(&host_arena, name, size)
     data[0] = block[0].data
     return NULL
 

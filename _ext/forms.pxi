@@ -40,6 +40,7 @@ cdef Payload from_form(Payload whole, form, bint snapshot):
 cdef int add_input(Request* request, Payload payload) except -1:
     cdef const char* name = PyBytes_AS_STRING(payload.port.encoded_name)
     cdef Payload part
+    cdef int place
     check(triton.InferenceRequestAddInput(request, name, payload.datatype, payload.shape, payload.rank))
     if payload.parts is None:
         return append_data(request, name, payload)
@@ -47,11 +48,14 @@ cdef int add_input(Request* request, Payload payload) except -1:
         if policy is None:
             append_data(request, name, part)
         else:
+            place = (<Tensor>part.owner).gpu if type(part.owner) is Tensor else CPU
             check(triton.InferenceRequestAppendInputDataWithHostPolicy(
-                request, name, part.data, part.size, MEMORY_CPU, 0, <bytes>policy
+                request, name, part.data, part.size, memory_of(place), max(place, 0), <bytes>policy
             ))
     return 0
 
 
 cdef inline int append_data(Request* request, const char* name, Payload payload) except -1:
+    if type(payload.owner) is Tensor:
+        return append_tensor(request, name, <Tensor>payload.owner)
     return check(triton.InferenceRequestAppendInputData(request, name, payload.data, payload.size, MEMORY_CPU, 0))

@@ -146,6 +146,13 @@ cdef class Mailbox:
             call.handle(event)
         return 0
 
+    cdef void put_back(self, Event* first, Event* last) noexcept:
+        """Has `collect`, which is running, handle a chain of events next."""
+        last.next = self.backlog
+        if not self.backlog:
+            self.backlog_end = last
+        self.backlog = first
+
     cdef int wake(self, Waiter waiter) except -1:
         waiter.is_done = True
         self.ready.append(waiter)

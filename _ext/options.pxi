@@ -49,8 +49,6 @@ cdef class Options:
                 self.correlation_id = correlation_id(self.sequence_id)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"model {signature.name!r}, {error}") from None
-        if self.device is not None and self.device != "cpu":
-            raise UnsupportedError(f"model {signature.name!r}: outputs can't go to {shorten(self.device)}")
         if self.version is not None:
             signature = route.version(self.chosen_version)
         if self.outputs is not None:

@@ -15,7 +15,7 @@ cdef class Payload:
     """A checked value, laid out as Triton reads it."""
 
     cdef Port port
-    cdef object owner  # Keeps the bytes alive: the caller's array, or a Buffer.
+    cdef object owner  # Keeps the bytes alive: the caller's array, a Buffer or a Tensor.
     cdef const char* data
     cdef size_t size
     cdef int datatype
@@ -76,6 +76,9 @@ cdef Payload to_payload(Port port, value, bint snapshot, bint is_piece=False):
     elif isinstance(value, (Chunks, PerHostPolicy, Raw)):
         return from_form(payload, value, snapshot)
     else:
+        value = borrow_foreign(value, port.label)
+        if type(value) is Tensor:
+            return tensor_payload(payload, <Tensor>value, snapshot, is_piece)
         if not port.is_checked and isinstance(value, cnp.ndarray):
             payload.datatype = datatype_of(value.dtype)
             dtype = numpy_dtype(payload.datatype)

@@ -61,7 +61,7 @@ cdef void read_output(Reply* reply, uint32_t index, RecordedOutput* output) noex
     )
     if not output.data:
         output.size = 0  # The backend never asked for a buffer.
-    if output.size <= INLINE_UP_TO:
+    if output.size <= INLINE_UP_TO and memory == MEMORY_CPU:
         output.block = NULL
 
 
@@ -141,6 +141,7 @@ cdef Record* create_record(Reply* reply, Page* page, bint with_parameters) noexc
         output.shape = <const int64_t*>stash(&cursor, output.shape, output.rank * sizeof(int64_t))
         if output.block:
             add_atomically(&output.block.references, 1)
+            output.block.is_exposed = False  # A backend finishes its copies before it responds.
             record.weight += output.block.capacity
         else:
             output.data = <const char*>stash(&cursor, output.data, output.size)

@@ -60,6 +60,10 @@ cdef class Response:
     def items(self):
         return self.arrays.items()
 
+    async def to(self, device):
+        """This response with its outputs on a device, or on one for each by name."""
+        return await to_device(self, device)
+
     cpdef list texts(self, name):
         """Every element of a BYTES output, decoded as UTF-8."""
         array = self[name]
@@ -78,6 +82,8 @@ cdef class Response:
 
     def top_k(self, name, k):
         """For each row of an output, its `k` highest scores, with their indices and the model's labels."""
+        if type(self[name]) is Tensor:
+            raise InvalidArgumentError("top_k reads the host: use `await response.to('cpu')` first")
         if self.signature is None:
             return top_k(self[name], k, (), self[name].ndim > 1)
         return top_k(self[name], k, self.signature.labels.get(name, ()), self.signature.max_batch_size > 0)
@@ -109,6 +115,11 @@ cdef Response to_response(Record* record, Signature signature, str request_id):
         if output.labels:
             labels = output.labels[:output.labels_size].rstrip(b"\0")
             signature.labels[name] = labels.decode(errors="replace").split("\0")
+        if output.block and output.block.arena != &host_arena:
+            response.arrays[name] = from_device(
+                port, name, output.datatype, output.shape, output.rank, share_block(output.block), output.size
+            )
+            continue
         response.arrays[name] = to_numpy(
             port, name, output.datatype, output.shape, output.rank,
             share_block(output.block if output.block else record.block), output.data, output.size, False,

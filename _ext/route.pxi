@@ -12,11 +12,12 @@ cdef class Route:
     cdef bint has_labels
     cdef object priority_levels
     cdef CacheIndex cache
+    cdef frozenset gpu_inputs  # Those that the model can read from a GPU.
 
     def __cinit__(
         self, signatures, Admission admission not None, *, bint reaches_our_backend, bint is_stateful,
         bint has_text_ids, str cancelling, bint drops_parameters, bint has_labels,
-        priority_levels, Py_ssize_t cache_entries,
+        priority_levels, Py_ssize_t cache_entries, frozenset gpu_inputs,
     ):
         self.versions = {signature.version: signature for signature in signatures}
         self.latest = self.versions[max(self.versions)]
@@ -27,6 +28,7 @@ cdef class Route:
         self.traits = Traits({"at once": AT_ONCE, "on response": ON_RESPONSE, "never": NEVER}[cancelling], drops_parameters)
         self.has_labels = has_labels
         self.priority_levels = priority_levels
+        self.gpu_inputs = gpu_inputs
         self.cache = CacheIndex(cache_entries) if cache_entries else None
 
     cpdef Signature version(self, version):

@@ -8,6 +8,7 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_mutexattr_settype(pthread_mutexattr_t*, int)
     int pthread_mutex_init(pthread_mutex_t*, const pthread_mutexattr_t*)
     int lock "pthread_mutex_lock"(pthread_mutex_t*)
+    int try_lock "pthread_mutex_trylock"(pthread_mutex_t*)
     int unlock "pthread_mutex_unlock"(pthread_mutex_t*)
     int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil, void (*)() noexcept nogil)
 

@@ -26,6 +26,7 @@ cdef enum:
     PARAMETER_BOOL = 2
     PARAMETER_DOUBLE = 3
     INSTANCE_CPU = 1
+    INSTANCE_GPU = 2
     ERROR_INTERNAL = 1
     ERROR_NOT_FOUND = 2
     ERROR_UNAVAILABLE = 4
@@ -45,6 +46,16 @@ cdef struct ServerApi:
     Error* (*MessageDelete)(Message*) noexcept nogil
     Error* (*ResponseAllocatorNew)(Allocator**, void* allocate, void* release, void* start) noexcept nogil
     Error* (*ResponseAllocatorSetQueryFunction)(Allocator*, void* query) noexcept nogil
+    Error* (*ResponseAllocatorSetBufferAttributesFunction)(Allocator*, void* callback) noexcept nogil
+    Error* (*BufferAttributesNew)(void**) noexcept nogil
+    Error* (*BufferAttributesDelete)(void*) noexcept nogil
+    Error* (*BufferAttributesSetMemoryType)(void*, int memory) noexcept nogil
+    Error* (*BufferAttributesSetMemoryTypeId)(void*, int64_t device) noexcept nogil
+    Error* (*BufferAttributesSetByteSize)(void*, size_t) noexcept nogil
+    Error* (*BufferAttributesSetCudaIpcHandle)(void*, void* handle) noexcept nogil
+    Error* (*InferenceRequestAppendInputDataWithBufferAttributes)(
+        Request*, const char*, const void*, void* attributes
+    ) noexcept nogil
     Error* (*InferenceRequestNew)(Request**, Server*, const char* model, int64_t version) noexcept nogil
     Error* (*InferenceRequestDelete)(Request*) noexcept nogil
     Error* (*InferenceRequestCancel)(Request*) noexcept nogil
@@ -181,6 +192,14 @@ def bind(uintptr_t library):
     look_up(&triton.MessageDelete, "TRITONSERVER_MessageDelete")
     look_up(&triton.ResponseAllocatorNew, "TRITONSERVER_ResponseAllocatorNew")
     look_up(&triton.ResponseAllocatorSetQueryFunction, "TRITONSERVER_ResponseAllocatorSetQueryFunction")
+    look_up(&triton.ResponseAllocatorSetBufferAttributesFunction, "TRITONSERVER_ResponseAllocatorSetBufferAttributesFunction")
+    look_up(&triton.BufferAttributesNew, "TRITONSERVER_BufferAttributesNew")
+    look_up(&triton.BufferAttributesDelete, "TRITONSERVER_BufferAttributesDelete")
+    look_up(&triton.BufferAttributesSetMemoryType, "TRITONSERVER_BufferAttributesSetMemoryType")
+    look_up(&triton.BufferAttributesSetMemoryTypeId, "TRITONSERVER_BufferAttributesSetMemoryTypeId")
+    look_up(&triton.BufferAttributesSetByteSize, "TRITONSERVER_BufferAttributesSetByteSize")
+    look_up(&triton.BufferAttributesSetCudaIpcHandle, "TRITONSERVER_BufferAttributesSetCudaIpcHandle")
+    look_up(&triton.InferenceRequestAppendInputDataWithBufferAttributes, "TRITONSERVER_InferenceRequestAppendInputDataWithBufferAttributes")
     look_up(&triton.InferenceRequestNew, "TRITONSERVER_InferenceRequestNew")
     look_up(&triton.InferenceRequestDelete, "TRITONSERVER_InferenceRequestDelete")
     look_up(&triton.InferenceRequestCancel, "TRITONSERVER_InferenceRequestCancel")
@@ -268,6 +287,7 @@ def bind(uintptr_t library):
     look_up(&backend.ResponseSend, "TRITONBACKEND_ResponseSend")
     look_up(&backend.OutputBuffer, "TRITONBACKEND_OutputBuffer")
     create_allocator()
+    create_placing_allocator()
 
 
 cdef str text_of(const char* text):

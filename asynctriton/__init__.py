@@ -2,7 +2,7 @@
 
 import os
 
-from ._native import Response, Signature, Stream
+from ._native import Response, Signature, Stream, Tensor, on_device, to_device
 from .core.settings import HostPolicy
 from .cores import usable_cores
 from .errors import (
@@ -81,6 +81,7 @@ __all__ = [
     "Spec",
     "Step",
     "Stream",
+    "Tensor",
     "Trace",
     "Tracing",
     "TritonError",
@@ -91,8 +92,10 @@ __all__ = [
     "ensemble",
     "live_objects",
     "model",
+    "on_device",
     "onnx_model",
     "onnx_session",
     "stepwise",
+    "to_device",
     "usable_cores",
 ]

@@ -148,7 +148,11 @@ class Engine:
         stack.callback(host.close)
         loader = Loader(host, ours)
         _native.set_loader(loader.load)
-        _native.reset_pool(self.options.host_cache)
+        options = self.options
+        _native.reset_pool(
+            options.host_cache, options.host_limit, options.pinned_limit, options.gpu_limit
+        )
+        self.dispatcher.default_device = None if options.device == "cpu" else options.device
         self.repository = Repository(
             library,
             self.server,

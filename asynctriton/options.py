@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict
 
 from .core.library import PathLike
 from .core.settings import HostPolicy, Setting, triton_settings
+from .devices import Devices, check_devices
 from .errors import InvalidArgumentError, check_number, check_type, shorten
 from .models.definition import check_model_name
 from .tracing import Tracing
@@ -34,6 +35,14 @@ class Options:
     """How far a model may run ahead of one stream's reader."""
     host_cache: int = 512 << 20
     """Host memory that the pool keeps for reuse."""
+    host_limit: int | None = None
+    """A cap on the pool's host memory, in use and cached. Beyond it a request fails."""
+    pinned_limit: int = 4 << 30
+    """The same for pinned memory."""
+    gpu_limit: int | None = None
+    """The same for each GPU. The default is 80% of its memory."""
+    device: Devices = "cpu"
+    """Where outputs arrive unless a request says otherwise: one device, or one for each name."""
     response_cache: int = 0
     """The size of the cache for models that ask for one. 0 turns it off."""
     cache: tuple[PathLike, Mapping[str, Any]] | None = None
@@ -116,6 +125,10 @@ class Options:
         check_number("max_waiting", self.max_waiting or 0)
         check_number("response_cache", self.response_cache)
         check_number("host_cache", self.host_cache)
+        check_number("pinned_limit", self.pinned_limit)
+        for name in "host_limit", "gpu_limit":
+            check_number(name, getattr(self, name) or 0)
+        check_devices(self.device)
         check_number("close_timeout", self.close_timeout, whole=False)
         check_type("tracing", self.tracing, Tracing | None, "Tracing(handler)")
         check_type("cache", self.cache, tuple | None, "a library and its settings")
@@ -142,6 +155,10 @@ class ServerOptions(TypedDict, total=False):
     max_waiting: int | None
     stream_buffer: int
     host_cache: int
+    host_limit: int | None
+    pinned_limit: int
+    gpu_limit: int | None
+    device: Devices
     response_cache: int
     cache: tuple[PathLike, Mapping[str, Any]] | None
     tracing: Tracing | None

@@ -1,6 +1,10 @@
 """The memory that outputs lie in."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import DTypeLike
 
 from . import _native
 
@@ -26,6 +30,10 @@ class Pool:
         """The figures for each kind of memory that has been used, by device name."""
         return {device: PoolStats(**stats) for device, stats in _native.pool_stats().items()}
 
+    def empty(self, shape: int | Iterable[int], dtype: DTypeLike, device: str = "cpu") -> Any:
+        """An uninitialised buffer for inputs: a `Tensor` on a GPU, and otherwise a numpy array."""
+        return _native.empty(shape, dtype, device)
+
     def trim(self) -> None:
-        """Gives all cached memory back to the system."""
+        """Gives all cached memory back to the system, once no GPU can still be using it."""
         _native.trim_pool(0)

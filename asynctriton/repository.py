@@ -11,7 +11,7 @@ from ctypes import c_bool, c_int64, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
-from . import _native
+from . import _native, devices
 from .core.library import Library
 from .core.log import Log, capture_parse_errors
 from .errors import (
@@ -366,6 +366,7 @@ class Repository:
             self._admissions[name],
             self._loader.backends,
             self._options,
+            devices.gpu_inputs(name, self._configs),
         )
 
 

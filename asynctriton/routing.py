@@ -19,6 +19,7 @@ def build_route(
     admission: _native.Admission,
     our_backends: Container[str],
     options: Options,
+    gpu_inputs: frozenset[str],
 ) -> _native.Route:
     latest = versions[max(versions)]
     reached = [*versions.values(), *steps]
@@ -34,6 +35,7 @@ def build_route(
         has_labels=any(out.get("label_filename") for each in reached for out in each["output"]),
         priority_levels=int(latest.get("dynamic_batching", {}).get("priority_levels", 0)),
         cache_entries=0 if is_stateful else cache_entries(latest, options),
+        gpu_inputs=gpu_inputs,
     )
 
 

@@ -15,6 +15,7 @@ from ._native import Response, Signature, Stream
 from .control import ModelControl
 from .core.library import PathLike
 from .core.log import logger
+from .devices import Devices
 from .engine import Engine
 from .errors import AlreadyExistsError, InvalidArgumentError, shorten, suggest
 from .forms import SequenceStep
@@ -124,7 +125,7 @@ class Server(ModelControl, Inspection):
         priority: int | None = None,
         version: int | None = None,
         request_id: str | None = None,
-        device: str | None = None,
+        device: Devices | None = None,
         sequence: SequenceStep | None = None,
         trace: Tracing | None = None,
     ) -> Response:
@@ -157,7 +158,7 @@ class Server(ModelControl, Inspection):
         priority: int | None = None,
         version: int | None = None,
         request_id: str | None = None,
-        device: str | None = None,
+        device: Devices | None = None,
         sequence: SequenceStep | None = None,
         trace: Tracing | None = None,
     ) -> Stream:

@@ -6,7 +6,8 @@ import functools
 import time
 from contextlib import aclosing, suppress
 
-from .._native import Job, current_jobs, gather, scatter, split_into_groups
+from .._native import Job, borrow_outputs, current_jobs, gather, scatter, split_into_groups
+from ..devices import off_loop
 from .executor import FunctionExecutor
 from .loading import LoadedDefinition
 
@@ -14,8 +15,9 @@ _TURN_SECONDS = 0.0002
 
 
 class _AsyncExecutor(FunctionExecutor):
-    def __init__(self, loaded: LoadedDefinition) -> None:
+    def __init__(self, loaded: LoadedDefinition, *, on_gpu: bool) -> None:
         super().__init__(loaded)
+        self._on_gpu = on_gpu  # Then its copies block, so another thread makes them.
         self._tasks: set[asyncio.Task[None]] = set()
 
     def close(self) -> None:
@@ -76,7 +78,11 @@ class AsyncBatchExecutor(_AsyncExecutor):
     async def _serve(self, jobs: list[Job], room: asyncio.Event) -> None:
         current_jobs.set(jobs)
         try:
-            scatter(jobs, await self.function(**gather(jobs)))
+            if self._on_gpu:
+                outputs = await self.function(**await off_loop(gather, jobs))
+                await off_loop(scatter, jobs, borrow_outputs(outputs, self.loaded.name))
+            else:
+                scatter(jobs, await self.function(**gather(jobs)))
         except BaseException as error:
             if _is_our_cancel(error):
                 raise
@@ -93,9 +99,14 @@ class AsyncGeneratorExecutor(_AsyncExecutor):
         job.must_pause()  # Tells the caller's side that this model can.
         turn_ends = time.monotonic() + _TURN_SECONDS
         try:
-            async with aclosing(self.function(**job.inputs())) as generator:
+            async with aclosing(
+                self.function(**(await off_loop(job.inputs) if self._on_gpu else job.inputs()))
+            ) as generator:
                 async for outputs in generator:
-                    job.send(outputs)
+                    if self._on_gpu:
+                        await off_loop(job.send, borrow_outputs(outputs, self.loaded.name))
+                    else:
+                        job.send(outputs)
                     while job.must_pause():
                         room.clear()
                         await room.wait()

@@ -41,6 +41,8 @@ class LoadedModel:
     """One version of a model, from Triton's load to its unload. Each backend has a subclass."""
 
     check_outputs = True
+    takes_tensors = False
+    """Whether its GPU instances get their numeric inputs on the GPU."""
 
     def __init__(
         self, loader: Loader, name: str, version: int, folder: Path, config: dict[str, Any]
@@ -88,6 +90,8 @@ class LoadedModel:
 
 
 class LoadedDefinition(LoadedModel):
+    takes_tensors = True
+
     def __init__(
         self, loader: Loader, name: str, version: int, folder: Path, config: dict[str, Any]
     ) -> None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
 
+from ..devices import instance_kind
 from ..errors import InvalidArgumentError, check_number, shorten
 from ..spec import Spec
 from .coroutines import AsyncBatchExecutor, AsyncGeneratorExecutor
@@ -41,6 +42,8 @@ class Model(Definition):
     """Requests come in sequences, each with its own `state`."""
     max_sequences: int = 1024
     """Sequences that may be open on each instance. Further ones wait."""
+    device: str = "cpu"
+    """With "cuda" or "cuda:N", the instances are that GPU's, and get their inputs as `Tensor`s."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,6 +54,7 @@ class Model(Definition):
         for name in "max_queue_delay", "queue_timeout":
             check_number(name, getattr(self, name), whole=False)
         self.warmup = int(self.warmup)
+        instance_kind(self.device)
         if not callable(self.function):
             raise InvalidArgumentError(
                 f"expected a function or class, got {shorten(self.function)}"
@@ -92,13 +96,14 @@ class Model(Definition):
     def create_executor(self, loaded: LoadedDefinition, kind: str, device: int) -> Executor:
         """What serves one of Triton's instances of this model."""
         if self.is_async:
-            return (AsyncGeneratorExecutor if self.streams else AsyncBatchExecutor)(loaded)
+            executor = AsyncGeneratorExecutor if self.streams else AsyncBatchExecutor
+            return executor(loaded, on_gpu=kind == "GPU")
         return (GeneratorExecutor if self.streams else BatchExecutor)(loaded)
 
     def _own_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super()._own_config() | {
             "backend": OWN_BACKEND,
-            "instance_group": [{"kind": "KIND_CPU", "count": self.instances}],
+            "instance_group": [instance_kind(self.device) | {"count": self.instances}],
             "model_transaction_policy": {"decoupled": self.streams},
         }
         for tensor in config["input"]:
@@ -152,6 +157,7 @@ class ModelOptions(TypedDict, total=False):
     stateful: bool
     max_sequences: int
     cache: bool
+    device: str
     config: Mapping[str, Any]
 
 
