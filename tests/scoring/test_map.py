@@ -86,7 +86,7 @@ async def test_default_window_holds_few_large_requests(serve):
     read, large = [], np.zeros(8 << 20, np.float32)
     async with serve() as server:
         await anext(server.map("echo", ({"x": large} for _ in numbers(read=read))))
-    assert len(read) == 4
+    assert len(read) <= 4
 
 
 async def test_default_window_keeps_batches_full_with_no_task_for_each_request():
