@@ -27,6 +27,8 @@ cdef class Payload:
     cdef int set_shape(self, const int64_t* shape, int rank, bint is_whole) except -1:
         cdef Port port = self.port
         cdef int axis
+        if rank > MAX_RANK:
+            raise InvalidArgumentError(f"{port.label}: got {rank} axes, and the limit is {MAX_RANK}")
         self.rank = rank
         for axis in range(rank):
             self.shape[axis] = shape[axis]

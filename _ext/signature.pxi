@@ -1,5 +1,5 @@
 cdef enum:
-    MAX_RANK = 64  # numpy's limit.
+    MAX_RANK = 32  # So that a Payload fits Python's fast allocator.
 
 cdef list dtypes = [None] * TYPE_COUNT
 

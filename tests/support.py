@@ -1,6 +1,7 @@
 """Helpers that tests import by name."""
 
 import asyncio
+import os
 import subprocess
 import sys
 import textwrap
@@ -52,5 +53,6 @@ def compile_backend(source, directory):
     target = directory / source.stem / f"libtriton_{source.stem}.so"
     target.parent.mkdir(exist_ok=True)
     link = ["-Wl,--no-as-needed", open_library().path]
-    subprocess.run(["cc", "-O1", "-shared", "-fPIC", source, *link, "-o", target], check=True)
+    command = ["cc", "-O1", "-shared", "-fPIC", source, *link, "-o", target]
+    subprocess.run(command, check=True, env=os.environ | {"LD_PRELOAD": ""})
     return target

@@ -39,6 +39,7 @@ def repository(repository):
         ({"pixels": [[1e39, 0, 0]]}, r"'pixels' .* 1e\+39 does not fit float32"),
         ({"pixels": [[2**24 + 1, 0.5, 0]]}, "'pixels' .* 16777217 does not fit float32"),
         ({"pixels": [[1j, 0, 0]]}, "'pixels' .* expected numbers"),
+        ({"pixels": np.zeros((1,) * 64, "f")}, "'pixels' .* 64 axes, and the limit is 32"),
         ({"pixels": {1, 2}}, "'pixels' .* got set"),
         ({"pixels": CIRCLE}, "'pixels' .* nested more than 64 deep"),
         ({"pixels": np.ma.masked_all((2, 3), "f")}, "'pixels' .* mask"),
