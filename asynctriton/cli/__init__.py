@@ -12,7 +12,9 @@ from importlib import import_module
 from asynctriton.errors import TritonError
 
 COMMANDS = [
+    "serve",
     "score",
+    "doctor",
 ]
 INTERRUPTED = 130
 
