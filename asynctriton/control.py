@@ -8,10 +8,11 @@ from typing import Any
 from .base import ServerBase
 from .core.library import PathLike
 from .core.log import logger
-from .errors import TritonError
+from .errors import TritonError, UnsupportedError
 from .folders import Files
 from .models.definition import Definition
 from .models.ensemble import Ensemble
+from .repository import Repository
 from .watcher import Watcher
 
 
@@ -29,7 +30,7 @@ class ModelControl(ServerBase):
         whole folder, by relative path. A loaded model of that name is replaced, and goes on
         serving until then, or if the load fails.
         """
-        repository = self._started().repository
+        repository = self._changeable()
         await self._use(repository.load, model, asyncio.get_running_loop(), config, files)
 
     async def unload(
@@ -40,7 +41,7 @@ class ModelControl(ServerBase):
         `dependents` also unloads an ensemble's steps, except those that another ensemble uses or
         that were asked for by name.
         """
-        repository = self._started().repository
+        repository = self._changeable()
         await self._use(repository.unload, name, self._timeout(timeout), dependents)
 
     async def register(
@@ -50,13 +51,22 @@ class ModelControl(ServerBase):
 
         `names` gives some of its folders a model's name other than their own.
         """
-        folders = self._started().repository.folders
+        folders = self._changeable().folders
         return await self._use(folders.register, Path(repository).absolute(), names or {})
 
     async def unregister(self, repository: PathLike, *, timeout: float | None = None) -> None:
         """Unloads a repository's models, as `unload` does, and forgets it."""
-        unregister = self._started().repository.unregister
+        unregister = self._changeable().unregister
         await self._use(unregister, Path(repository).absolute(), self._timeout(timeout))
+
+    def _changeable(self) -> Repository:
+        repository = self._started().repository
+        if self.options.namespacing and not repository.is_starting:
+            raise UnsupportedError(
+                "with namespacing, the models are fixed once the server has started: "
+                "Triton's lookup of a name is then unsafe during a load or an unload"
+            )
+        return repository
 
     async def _load_at_start(self, in_code: Mapping[str, Definition]) -> None:
         engine = self._started()

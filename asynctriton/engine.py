@@ -16,8 +16,8 @@ from . import _native
 from .cache import cache_settings
 from .core.library import CONTAINER, open_library
 from .core.log import logger, process_log
-from .core.settings import Call, check_release, triton_settings
-from .errors import AlreadyExistsError, UnavailableError, UnsupportedError
+from .core.settings import Call, check_release, has_detailed_metrics, triton_settings
+from .errors import AlreadyExistsError, InternalError, UnavailableError, UnsupportedError
 from .folders import Folders, existing_folder
 from .models.host import Host
 from .models.loading import BACKENDS, Loader
@@ -34,7 +34,6 @@ _FORKED = (
 )
 _UPKEEP_SECONDS = 0.25
 _IDLE_MEMORY_SECONDS = 5.0
-_FOREVER = 2**31
 
 _registry = threading.Lock()
 _live: Engine | None = None
@@ -139,7 +138,7 @@ class Engine:
             ("SetBackendDirectory", scratch / "backends"),
             ("SetModelRepositoryPath", scratch / "models"),
             *(("SetModelRepositoryPath", folder) for folder in self._repositories),
-            ("SetExitTimeout", c_uint(_FOREVER)),
+            ("SetExitTimeout", c_uint(0)),
             *cache_settings(scratch / "caches", self.options),
             *triton_settings(self.options),
         )
@@ -160,13 +159,7 @@ class Engine:
             self.dispatcher,
             loader,
             self.options,
-            Folders(
-                library,
-                self.server,
-                self._repositories,
-                scratch / "models",
-                self.options.namespacing,
-            ),
+            Folders(library, self.server, self._repositories, scratch / "models"),
         )
         self.dispatcher.open(
             self.server.value or 0, self.options.stream_buffer, self.options.tracing
@@ -184,6 +177,7 @@ class Engine:
                 library.call("ServerOptionsSetBufferManagerThreadCount", options, c_uint(threads))
             _delete_stopped_servers()
             self.server = library.create("ServerNew", options)
+            library.counts_requests |= has_detailed_metrics(self.options)
             _buffer_threads = threads or _buffer_threads
         try:
             check_release(self.options, self.metadata().version)
@@ -213,7 +207,12 @@ class Engine:
         self.drained.set_result(None)
         poll(lambda: not self._users, lambda: float("inf"))
         self.repository.unload_all(reason)
-        self.library.call("ServerStop", self.server)
+        try:
+            self.library.call("ServerStop", self.server)
+        except InternalError:
+            # Every model is freed, but Triton still has the record of one. A failed reload's stays
+            # for good, and any other goes when the thread that freed the model ends.
+            time.sleep(GRACE / 10)
         poll(self.dispatcher.close, lambda: float("inf"))
         _stopped_servers.append(self.server)
 

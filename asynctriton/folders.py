@@ -33,14 +33,8 @@ def existing_folder(folder: Path) -> Path:
 
 class Folders:
     def __init__(
-        self,
-        library: Library,
-        server: c_void_p,
-        repositories: Iterable[Path],
-        own: Path,
-        has_namespaces: bool,
+        self, library: Library, server: c_void_p, repositories: Iterable[Path], own: Path
     ) -> None:
-        self._has_namespaces = has_namespaces
         self._library = library
         self._server = server
         self._own = own  # Holds a link for each model made in code or given as files.
@@ -72,7 +66,7 @@ class Folders:
         with self._lock:
             if repository in self._renamed:
                 raise AlreadyExistsError(f"{str(repository)!r} is already a repository")
-            self._check_unique(names, renamed.values())
+            self._check_unique(names)
             with self._library.parameters(renamed.items()) as mapping:
                 self._library.call(
                     "ServerRegisterModelRepository", self._server, repository, *mapping
@@ -80,11 +74,9 @@ class Folders:
             self._renamed[repository] = dict(renamed)
         return names
 
-    def _check_unique(self, names: list[str], chosen: Iterable[str]) -> None:
+    def _check_unique(self, names: list[str]) -> None:
         """Triton would stop reporting the model that had the name first."""
-        taken = {link.name for link in self._own.iterdir()}
-        others = self.models().keys()
-        taken |= others & set(chosen) if self._has_namespaces else others
+        taken = {link.name for link in self._own.iterdir()} | self.models().keys()
         for name in names:
             if name in taken:
                 raise AlreadyExistsError(

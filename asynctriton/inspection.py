@@ -28,7 +28,9 @@ class Inspection(ServerBase):
             repository = self._started().repository
             if model is None:
                 return await self._use(repository.are_all_ready)
-            return await self._use(repository.is_ready, model, self._version(model, version))
+            return await self._use(
+                repository.catalog.is_ready, model, self._version(model, version)
+            )
         except UnavailableError, NotFoundError:
             return False
 
@@ -52,25 +54,18 @@ class Inspection(ServerBase):
         )
 
     async def config(self, model: str, version: int | None = None) -> ModelConfig:
-        config = self._started().repository.config
+        config = self._started().repository.catalog.config
         return ModelConfig.from_json(await self._use(config, model, self._version(model, version)))
 
     async def statistics(
         self, model: str | None = None, version: int | None = None
     ) -> list[ModelStatistics]:
         """An entry for each loaded version of the model, or of every model."""
-        engine = self._started()
-
-        def read(name: str, number: int) -> list[ModelStatistics]:
-            report = engine.library.json(
-                "ServerModelStatistics", engine.server, name, c_int64(number)
-            )
-            return [ModelStatistics.from_json(each) for each in report["model_stats"]]
-
-        if model is not None:
-            return await self._use(read, model, self._version(model, version))
-        # Asked for all at once, Triton fails if one is unloading, or has a namespace.
-        return await self._use(engine.repository.from_each_model, lambda name: read(name, -1))
+        read = self._started().repository.catalog.statistics
+        entries = await self._use(
+            read, model, -1 if model is None else self._version(model, version)
+        )
+        return [ModelStatistics.from_json(entry) for entry in entries]
 
     async def index(self) -> list[IndexEntry]:
         """Every model of every repository and those made in code, loaded or not, by version."""

@@ -102,7 +102,9 @@ class Options:
 
     # Monitoring
     metrics: bool = True
-    """Count each model's requests and their times for `Server.metrics()`."""
+    """Report each model's requests and their times in `Server.metrics()`. It costs them nothing."""
+    failure_reasons: bool = False
+    """Label failures by cause. With this or any of the next four, each request costs more."""
     latency_summaries: bool | Mapping[float, float] = False
     """Add quantiles of those times. A mapping gives each quantile its allowed error."""
     latency_histograms: bool = False
@@ -135,6 +137,8 @@ class Options:
         check_type("library", self.library, str | os.PathLike | None, "a path")
         if not isinstance(self.watch, bool):
             check_number("watch", self.watch, whole=False)
+        if self.watch and self.namespacing:
+            raise InvalidArgumentError("watch: with namespacing, the models are fixed at the start")
         if (names := self.startup_models) is not None:
             if isinstance(names, str) or not isinstance(names, Collection):
                 raise InvalidArgumentError(
@@ -185,6 +189,7 @@ class ServerOptions(TypedDict, total=False):
     peer_access: bool
     buffer_threads: int
     metrics: bool
+    failure_reasons: bool
     latency_summaries: bool | Mapping[float, float]
     latency_histograms: bool
     cpu_metrics: bool

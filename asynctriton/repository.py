@@ -1,19 +1,21 @@
-"""Loads and unloads models, and keeps the dispatcher's routes in step. Every method blocks."""
+"""Loads and unloads models. Every method blocks."""
 
 import asyncio
 import json
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
-from ctypes import c_bool, c_int64, c_uint32, c_void_p
+from collections.abc import Container, Mapping
+from contextlib import ExitStack, suppress
+from ctypes import c_bool, c_void_p
 from pathlib import Path
 from typing import Any
 
-from . import _native, devices
+from . import _native
+from .catalog import Catalog
 from .core.library import Library
 from .core.log import Log, capture_parse_errors
+from .core.races import let_instances_settle, unloading
 from .errors import (
     AlreadyExistsError,
     InvalidArgumentError,
@@ -28,11 +30,8 @@ from .models.definition import Definition, check_model_name
 from .models.ensemble import Ensemble
 from .models.loading import Loader
 from .options import Options
-from .routing import build_route
 from .sequence import end_sequences
 from .threads import poll
-
-type Config = dict[str, Any]
 
 GRACE = 0.5
 """Seconds that models get to notice that their requests have been failed."""
@@ -56,22 +55,13 @@ class Repository:
         self._loader = loader
         self._options = options
         self.folders = folders
+        self.catalog = Catalog(library, server, dispatcher, folders, loader.backends, options)
         self.is_starting = True
         self._missing: set[str] = set()  # The models of the start that have yet to load.
         self._asked_for: set[str] = set(options.startup_models or ())
         self._dismissed: set[str] = set()  # Unloaded on request, so no edit brings them back.
-        self._ambiguous: set[str] = set()  # Loaded in several namespaces, so out of our reach.
         self._overrides: dict[str, str] = {}  # Configs that were given in place of a file.
-        self._in_code: dict[str, Definition] = {}
-        self._configs: dict[str, dict[int, Config]] = {}  # Of what is loaded, by version.
-        self._admissions: dict[str, _native.Admission] = defaultdict(
-            lambda: _native.Admission(
-                options.max_in_flight, options.max_bytes_in_flight, options.max_waiting
-            )
-        )
         self._name_locks: dict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._routing = threading.Lock()
-        self._unloading: set[str] = set()
 
     def begin_start(self, in_code: Container[str], loop: asyncio.AbstractEventLoop) -> list[str]:
         """The repositories' models that the start is to load."""
@@ -91,7 +81,7 @@ class Repository:
         name = model.name if isinstance(model, Definition) else check_model_name(model)
         override = None if config is None else _config_text(config)
         if isinstance(model, str) and files is None and self.folders.is_own(name):
-            model = self._in_code.get(name, name)
+            model = self.catalog.in_code.get(name, name)
         if isinstance(model, Definition):
             if config is not None or files is not None:
                 raise InvalidArgumentError(
@@ -114,7 +104,7 @@ class Repository:
             elif not self.folders.has(name):
                 known = suggest(name, self.folders.models())
                 raise NotFoundError(f"no repository has a model {name!r}: {known}")
-            elif name in self._in_code or (name in self._overrides and not override):
+            elif name in self.catalog.in_code or (name in self._overrides and not override):
                 # Triton would find the folder unchanged, and keep what took its place.
                 self._unload(name, self._options.close_timeout)
             self._load(name, loop, override)
@@ -132,7 +122,7 @@ class Repository:
 
     def _load_definition(self, model: Definition, loop: asyncio.AbstractEventLoop) -> None:
         for step in model.steps if isinstance(model, Ensemble) else ():
-            if isinstance(step.model, Definition) and step.model.name not in self._configs:
+            if isinstance(step.model, Definition) and step.model.name not in self.catalog.configs:
                 self._load_definition(step.model, loop)
         with self._name_locks[model.name], ExitStack() as stack:
             if not self.folders.has(model.name):  # Triton needs a real folder.
@@ -148,16 +138,18 @@ class Repository:
         definition: Definition | None = None,
     ) -> None:
         self._loader.loops[name] = loop
+        if name in self.catalog.configs:
+            let_instances_settle()
         try:
             self._ask_triton_to_load(name, override)
             self._forget(name)
             if definition:
-                self._in_code[name] = definition
+                self.catalog.in_code[name] = definition
             elif override:
                 self._overrides[name] = override
             self._dismissed.discard(name)
         finally:
-            self._refresh(name)
+            self.catalog.refresh(name)
 
     def _ask_triton_to_load(self, name: str, override: str | None) -> None:
         def ask() -> None:
@@ -181,16 +173,16 @@ class Repository:
             raise error_for(kind.code, "\n".join([reason, *details])) from cause
 
     def _forget(self, name: str) -> None:
-        self._in_code.pop(name, None)
+        self.catalog.in_code.pop(name, None)
         self._overrides.pop(name, None)
         self._missing.discard(name)
 
     def follow_edit(self, name: str, loop: asyncio.AbstractEventLoop, *, is_newer: bool) -> None:
         """Loads a folder that has changed, unless the user has chosen otherwise for that name."""
         chosen = self._options.startup_models
-        is_wanted = chosen is None or name in self._asked_for or name in self._configs
+        is_wanted = chosen is None or name in self._asked_for or name in self.catalog.configs
         with self._name_locks[name]:
-            if not is_wanted or name in self._dismissed or name in self._in_code:
+            if not is_wanted or name in self._dismissed or name in self.catalog.in_code:
                 return
             override = self._overrides.get(name)
             if not is_newer:  # Triton reloads only what is newer, and a rollback may not be.
@@ -199,13 +191,13 @@ class Repository:
 
     def follow_removal(self, name: str) -> None:
         with self._name_locks[name]:
-            if name not in self._in_code:
+            if name not in self.catalog.in_code:
                 self._unload(name, self._options.close_timeout)
 
     def unregister(self, repository: Path, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         # Ensembles go first, so that their requests can finish.
-        for name in sorted(self.folders.models_in(repository), key=lambda n: -len(self._steps(n))):
+        for name in self.catalog.ensembles_first(self.folders.models_in(repository)):
             with self._name_locks[name]:
                 self._unload(name, deadline - time.monotonic())
         self.folders.unregister(repository)
@@ -213,161 +205,71 @@ class Repository:
     def unload(self, name: str, timeout: float, dependents: bool = False) -> None:
         deadline = time.monotonic() + timeout
         with self._name_locks[check_model_name(name)]:
-            if name not in {*self._configs, *self._missing, *self._ambiguous}:
-                loaded = suggest(name, self._configs)
-                raise NotFoundError(f"no model {shorten(name)} is loaded: {loaded}")
-            steps = self._steps(name) - self._asked_for if dependents else set()
+            if name not in {*self.catalog.configs, *self._missing, *self.catalog.ambiguous}:
+                known = suggest(name, self.catalog.configs)
+                raise NotFoundError(f"no model {shorten(name)} is loaded: {known}")
+            steps = self.catalog.steps(name) - self._asked_for if dependents else set()
             self._unload(name, timeout)
             self._dismissed.add(name)
             self._asked_for.discard(name)
-        for step in sorted(steps, key=lambda step: -len(self._steps(step))):
-            if step in self._configs and not any(step in self._steps(n) for n in [*self._configs]):
+        for step in self.catalog.ensembles_first(steps):
+            loaded = [*self.catalog.configs]
+            if step in loaded and not any(step in self.catalog.steps(each) for each in loaded):
                 self.unload(step, deadline - time.monotonic())
 
     def _unload(self, name: str, timeout: float) -> None:
         """Refuses new requests, lets the others finish up to the deadline, and frees the model."""
         deadline = time.monotonic() + timeout
         # An ensemble owns nothing, and a request whose release it lost would pin it.
-        awaited = [] if self._steps(name) else [name]
-        self._unloading.add(name)
-        try:
-            self._refresh(name)
+        awaited = [] if self.catalog.steps(name) else [name]
+        with self.catalog.withholding(name):
             poll(lambda: self._dispatcher.is_idle(name), lambda: deadline)
             reason = f"model {name!r} was unloaded before the request finished"
             self._dispatcher.fail_calls(reason, name)
             end_sequences(self._loader.host, name)
-            with _awaiting_deleters():
+            with unloading():
                 self._library.call("ServerUnloadModel", self._server, name)
-                if not poll(lambda: self._are_gone(awaited), lambda: deadline):
+                if not poll(lambda: self.catalog.are_gone(awaited), lambda: deadline):
                     self._loader.fail_jobs(reason, name)
-                    poll(lambda: self._are_gone(awaited), lambda: deadline + GRACE)
+                    poll(lambda: self.catalog.are_gone(awaited), lambda: deadline + GRACE)
             if not self.folders.is_own(name):
                 self._forget(name)
-            elif name not in self._in_code:  # Nothing else would free its files.
+            elif name not in self.catalog.in_code:  # Nothing else would free its files.
                 self._forget(name)
                 self.folders.uninstall(name)
-        finally:
-            self._unloading.discard(name)
-            self._refresh(name)
-
-    def is_ready(self, name: str, version: int = -1) -> bool:
-        try:
-            ready = self._library.query("ServerModelIsReady", c_bool, *self._model(name, version))
-        except TritonError:  # Newer cores raise for a model that isn't loaded.
-            return False
-        return bool(ready)
 
     def are_all_ready(self) -> bool:
+        def is_failing(name: str) -> bool:
+            return not self.catalog.is_ready(name) and name in self._dispatcher.routes
+
         if self._options.strict_readiness and (
-            self.is_starting
-            or self._missing
-            or not all(self.from_each_model(lambda name: [self.is_ready(name)]))
+            self.is_starting or self._missing or any(map(is_failing, self._dispatcher.routes))
         ):
             return False
         return bool(self._library.query("ServerIsReady", c_bool, self._server))
 
-    def from_each_model[T](self, read: Callable[[str], list[T]]) -> list[T]:
-        results = []
-        for name in sorted(self._dispatcher.routes):
-            with suppress(TritonError):  # It has just been unloaded.
-                results += read(name)
-        return results
-
     def unload_all(self, reason: str) -> None:
         """Frees every model, however long its own code takes, so that stopping returns at once."""
 
-        def wait_for(names: list[str]) -> None:
+        def wait_until_freed(*, but_ensembles: bool) -> None:
             def is_done() -> bool:
                 self._loader.fail_jobs(reason)
-                return self._are_gone(names) and not self._loader.open_models
+                is_freed = self.catalog.are_all_freed(but_ensembles=but_ensembles)
+                return is_freed and not self._loader.open_models
 
             poll(is_done, lambda: float("inf"))
 
-        names = [*self._configs, *self._ambiguous]
-        names.sort(key=lambda name: -len(self._steps(name)))  # Ensembles first.
-        with _awaiting_deleters():
+        names = self.catalog.ensembles_first([*self.catalog.configs, *self.catalog.ambiguous])
+        with unloading():
             for name in names:
                 self._library.call("ServerUnloadModel", self._server, name)
-            wait_for([name for name in names if not self._steps(name)])
+            wait_until_freed(but_ensembles=True)
             # Newer cores release an ensemble's requests from other threads, a moment later.
             deadline = time.monotonic() + GRACE / 2
-            poll(lambda: self._are_gone(names), lambda: deadline)
+            poll(self.catalog.are_all_freed, lambda: deadline)
             self._dispatcher.reclaim()
-            wait_for(names)
-
-    def _are_gone(self, names: Iterable[str]) -> bool:
-        with suppress(TritonError):  # There is no index once a repository's folder is deleted.
-            busy = {
-                entry["name"] for entry in self.folders.index() if entry.get("state") == "UNLOADING"
-            }
-            return busy.isdisjoint(names)
-        return True
-
-    def _steps(self, name: str) -> set[str]:
-        """The models that an ensemble runs, at any depth."""
-        direct = {
-            step["model_name"]
-            for config in self._configs.get(name, {}).values()
-            for step in config.get("ensemble_scheduling", {}).get("step", ())
-        }
-        return direct.union(*map(self._steps, direct))
-
-    def _refresh(self, changed: str) -> None:
-        """Triton loads and unloads ensembles with their steps, so one change can reach many."""
-        with self._routing:
-            ready = self._ready_versions(changed)
-            for name in self._configs.keys() - ready.keys():
-                if not self.is_ready(name):
-                    del self._configs[name]
-            stale = {changed} | self._steps(changed) | (ready.keys() - self._configs.keys())
-            for name in stale & ready.keys():
-                with suppress(TritonError):  # Another thread is unloading it, and will refresh.
-                    self._configs[name] = {each: self.config(name, each) for each in ready[name]}
-            routes = self._dispatcher.routes
-            self._dispatcher.routes = {
-                name: self._route(name)
-                if name in stale or name not in routes or self._steps(name)
-                else routes[name]
-                for name in self._configs.keys() - self._unloading
-            }
-
-    def _ready_versions(self, changed: str) -> dict[str, list[int]]:
-        ready = defaultdict(list)
-        with suppress(TritonError):  # There is no index once a repository's folder is deleted.
-            for entry in self.folders.index():
-                if entry.get("state") == "READY":
-                    ready[entry["name"]].append(int(entry["version"]))
-        if changed not in ready:  # Nor does it list a loaded model whose name two folders have.
-            with suppress(TritonError):
-                metadata = self._library.json("ServerModelMetadata", *self._model(changed, -1))
-                ready[changed] = list(map(int, metadata["versions"]))
-        if self._options.namespacing:
-            self._ambiguous = {name for name in ready if not self.is_ready(name)}
-        return {name: each for name, each in ready.items() if name not in self._ambiguous}
-
-    def _model(self, name: str, version: int) -> tuple[object, ...]:
-        return self._server, name, c_int64(version)
-
-    def config(self, name: str, version: int = -1) -> Config:
-        config: Config = self._library.json(
-            "ServerModelConfig", *self._model(name, version), c_uint32(1)
-        )
-        return config
-
-    def _route(self, name: str) -> _native.Route:
-        return build_route(
-            self._configs[name],
-            [
-                config
-                for step in self._steps(name)
-                for config in self._configs.get(step, {}).values()
-            ],
-            self._in_code.get(name),
-            self._admissions[name],
-            self._loader.backends,
-            self._options,
-            devices.gpu_inputs(name, self._configs),
-        )
+            wait_until_freed(but_ensembles=False)
+            poll(lambda: self.catalog.are_gone(names), lambda: float("inf"))
 
 
 def _config_text(config: Mapping[str, Any]) -> str:
@@ -377,17 +279,3 @@ def _config_text(config: Mapping[str, Any]) -> str:
         raise InvalidArgumentError(
             f"config: expected a mapping in the JSON form of Triton's config: {error}"
         ) from None
-
-
-@contextmanager
-def _awaiting_deleters() -> Iterator[None]:
-    """Triton frees a model on a detached thread, which still uses the server once it is done."""
-
-    def native_threads() -> set[int]:
-        running = {int(task.name) for task in Path("/proc/self/task").iterdir()}
-        return running - {thread.native_id for thread in threading.enumerate()}
-
-    before = native_threads()
-    yield
-    deadline = time.monotonic() + 0.1
-    poll(lambda: native_threads() <= before, lambda: deadline)

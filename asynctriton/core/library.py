@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +26,15 @@ EMBEDDED = Path(_native.__file__).with_name("_runtime")
 CONTAINER = Path("/opt/tritonserver")
 OLDEST_API = (1, 34)
 _STRING_PARAMETER = 0
+_PROMETHEUS_FORMAT = 0
 
 type PathLike = str | os.PathLike[str]
 
 
 class Library:
+    counts_requests = False
+    """Whether Triton keeps its own counters. Once on, they stay on for the process."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         # CDLL holds the GIL through the slow first load; a foreign call doesn't.
@@ -82,6 +86,15 @@ class Library:
             return json.loads(ctypes.string_at(text, size.value))
         finally:
             self.call("MessageDelete", message)
+
+    def metrics(self, server: c_void_p) -> str:
+        metrics = c_void_p(self.query("ServerMetrics", c_void_p, server))
+        try:
+            text, size = c_char_p(), c_size_t()
+            self.call("MetricsFormatted", metrics, _PROMETHEUS_FORMAT, byref(text), byref(size))
+            return (text.value or b"").decode(errors="replace")
+        finally:
+            self.call("MetricsDelete", metrics)
 
     @contextmanager
     def server_options(self) -> Iterator[c_void_p]:

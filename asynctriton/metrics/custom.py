@@ -15,6 +15,7 @@ from ..core.library import open_library
 from ..errors import AlreadyExistsError, InvalidArgumentError, shorten
 
 DEFAULT_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
+_MOST_PENDING = 64
 _NAME = re.compile(r"(?!__|nv_|asynctriton_)[a-zA-Z_:][a-zA-Z0-9_:]*")
 _LABEL = re.compile(r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*")
 _TEXT = re.compile(r"[^\0\ud800-\udfff]*")
@@ -22,6 +23,9 @@ _TEXT = re.compile(r"[^\0\ud800-\udfff]*")
 _UPDATE = PYFUNCTYPE(c_void_p, c_void_p, c_double)
 
 type _Key = tuple[str, frozenset[tuple[str, str]] | None]
+
+relay: Callable[[Metric, str, float | None], float | None] | None = None
+"""Set in a worker process, whose metrics live in the server's. It gets Triton's function's name."""
 
 _lock = threading.RLock()
 _kinds: dict[str, type[Metric]] = {}  # Triton never forgets a name's kind.
@@ -34,13 +38,27 @@ def live_metrics() -> int:
     return len(_undeleted)
 
 
+def add_pending_counts() -> None:
+    with _lock:
+        for handle in list(_handles.values()):
+            handle.add_pending()
+
+
 class _Handle:
     """Owns a native series, or the family of all those with one name."""
 
     def __init__(self, pointer: c_void_p, family: _Handle | None = None) -> None:
         self.pointer = pointer
+        # A counter's increments, which Triton gets in bulk: a call costs several appends.
+        self.pending: list[float] = []
         _undeleted.add(pointer.value)
         weakref.finalize(self, self._delete, pointer, family).atexit = False
+
+    def add_pending(self) -> None:
+        with _lock:
+            if amounts := self.pending[:]:
+                del self.pending[: len(amounts)]
+                open_library().call("MetricIncrement", self.pointer, c_double(sum(amounts)))
 
     @staticmethod
     def _delete(pointer: c_void_p, family: _Handle | None) -> None:
@@ -119,6 +137,8 @@ class Metric:
         return open_library().create("MetricNew", *arguments)
 
     def _updater(self, function: str) -> Callable[[float], object]:
+        if relay:
+            return partial(relay, self, function)
         update = cast(open_library().function(function), _UPDATE)
         return partial(update, self._series.pointer)
 
@@ -126,6 +146,9 @@ class Metric:
 class _Scalar(Metric):
     @property
     def value(self) -> float:
+        if relay:
+            return relay(self, "MetricValue", None) or 0.0
+        self._series.add_pending()
         return float(open_library().query("MetricValue", c_double, self._series.pointer))
 
     @cached_property
@@ -141,7 +164,13 @@ class Counter(_Scalar):
     def inc(self, amount: float = 1.0) -> None:
         if not 0 <= amount < math.inf:
             raise InvalidArgumentError(f"{self.name}: a counter can't grow by {amount}")
-        self._increment(float(amount))
+        if relay:
+            self._increment(float(amount))
+            return
+        pending = self._series.pending
+        pending.append(float(amount))
+        if len(pending) > _MOST_PENDING:
+            self._series.add_pending()
 
 
 class Gauge(_Scalar):
