@@ -108,19 +108,21 @@ def report(name, jobs, seconds, waits=()):
 
 
 async def busy(server, folder, jobs, options):
-    seconds, _ = await serve(server, [job._replace(arrival=0) for job in jobs])
-    report("asynctriton", jobs, seconds)
+    jobs = [job._replace(arrival=0) for job in jobs]
+    report("asynctriton", jobs, (await serve(server, jobs))[0])
     peers = []
     if options.llama_cpp:
         peers.append((sys.executable, "llama_cpp", *options.llama_cpp))
     if options.transformers:
-        peers.append((options.transformers, "transformers_generate", folder))
         peers.append((options.transformers, "transformers_continuous", folder))
+        peers.append((options.transformers, "transformers_generate", folder))
     work = json.dumps([[(job.ids, job.length) for job in jobs], SLOTS])
     for python, peer, *arguments in peers:
         command = [python, Path(__file__).with_name("llm_peers.py"), peer, *arguments]
         output = subprocess.check_output(command, input=work, text=True)
         report(peer, jobs, float(output.split()[-1]))
+        # A shared machine's speed drifts, so each peer has a run of ours on either side.
+        report("asynctriton", jobs, (await serve(server, jobs))[0])
 
 
 async def arrivals(server, folder, jobs, options):
