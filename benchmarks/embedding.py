@@ -1,19 +1,16 @@
 """The embedder against onnxruntime called directly, on sentences of mixed length.
 
 python benchmarks/embedding.py [--rounds N] [--texts N]
-
-Contenders take turns, and each rate is the median of its rounds.
 """
 
 import argparse
 import asyncio
 import random
-import statistics
-import time
-from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from racing import race, report_stalls, with_callers
 
 from asynctriton import Server  # Also turns onnxruntime's telemetry off.
 from asynctriton.text import embedder
@@ -21,7 +18,6 @@ from asynctriton.text.source import fetch, read_tokenizer
 
 SOURCE = "Xenova/all-MiniLM-L6-v2"
 OFFLINE_BATCHES = 8, 16, 32
-TICK = 0.001
 
 
 class Direct:
@@ -59,66 +55,22 @@ def mixed_texts(count):
     return [" ".join(chance.sample(sentences, size)) for size in sizes]
 
 
-async def call_all(embed, texts, callers):
-    remaining = iter(texts)
-
-    async def caller():
-        for text in remaining:
-            await embed([text])
-
-    await asyncio.gather(*(caller() for _ in range(callers)))
-
-
-async def watch_loop(stalls):
-    """Records how late a timer fires."""
-    while True:
-        due = time.perf_counter() + TICK
-        await asyncio.sleep(TICK)
-        stalls.append(time.perf_counter() - due)
-
-
 async def main(rounds, count):
     direct, texts = Direct(), mixed_texts(count)
-    few = texts[: count // 4]
-    rates, stalls = defaultdict(list), defaultdict(list)
-
-    async def timed(name, texts, running):
-        await asyncio.sleep(0.05)  # A default session's threads spin on after a run.
-        started = time.perf_counter()
-        await running
-        rates[name].append(len(texts) / (time.perf_counter() - started))
-
     async with Server(models=[embedder(SOURCE, name="minilm")]) as server:
+        ours = await server.infer("minilm", {"text": texts[:64]})
+        np.testing.assert_allclose(ours["embedding"], direct.embed(texts[:64]), atol=1e-5)
         contenders = {
-            "embedder": lambda text: server.infer("minilm", {"text": text}),
-            "to_thread": lambda text: asyncio.to_thread(direct.embed, text),
+            "embedder": lambda text: server.infer("minilm", {"text": [text]}),
+            "to_thread": lambda text: asyncio.to_thread(direct.embed, [text]),
         }
-        ours, theirs = [await embed(texts[:64]) for embed in contenders.values()]
-        np.testing.assert_allclose(ours["embedding"], theirs, atol=1e-5)
-        for _ in range(rounds):
-            for callers, some in (1, few), (64, texts):
-                for name, embed in contenders.items():
-                    await timed(f"{name}, {callers}", some, call_all(embed, some, callers))
-            for size in OFFLINE_BATCHES:
-                await timed(
-                    f"offline, {size}", texts, asyncio.to_thread(direct.offline, texts, size)
-                )
-        for name, embed in contenders.items():
-            watcher = asyncio.create_task(watch_loop(stalls[name]))
-            await call_all(embed, texts, 64)
-            watcher.cancel()
-
-    rate = {name: statistics.median(each) for name, each in rates.items()}
-    offline = max(rate[f"offline, {size}"] for size in OFFLINE_BATCHES)
-    print("Texts a second, by callers or by batch size:")
-    for name, each in rates.items():
-        print(f"  {name:14} {rate[name]:6.0f}  ({min(each):.0f} to {max(each):.0f})")
-    print(f"1 caller:   {rate['embedder, 1'] / rate['to_thread, 1']:.2f} x to_thread")
-    print(f"64 callers: {rate['embedder, 64'] / rate['to_thread, 64']:.2f} x to_thread, ", end="")
-    print(f"{rate['embedder, 64'] / offline:.0%} of the best offline rate")
-    for name, each in stalls.items():
-        p50, p99, worst = 1000 * np.percentile(each, [50, 99, 100])
-        print(f"Loop stall in ms, {name}: p50 {p50:.1f}, p99 {p99:.1f}, worst {worst:.1f}")
+        offline = {
+            f"offline by {size}": partial(asyncio.to_thread, direct.offline, size=size)
+            for size in OFFLINE_BATCHES
+        }
+        await race("1 caller", with_callers(contenders, 1), texts[:24], 5 * rounds)
+        await race("64 callers", with_callers(contenders, 64) | offline, texts, rounds)
+        await report_stalls(with_callers(contenders, 64), texts)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..cores import usable_cores
 from ..errors import InvalidArgumentError, NotFoundError, UnsupportedError, check_number
 from ..extras import needs_extra
+from .huge_pages import on_huge_pages
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -23,10 +25,12 @@ def onnx_session(
     threads: int | None = None,
     providers: Sequence[Provider] = ("CPUExecutionProvider",),
     options: Mapping[str, Any] | None = None,
+    huge_pages: bool = False,
 ) -> InferenceSession:
     """A session with a thread for each usable core, none of which spins between runs.
 
     `options` holds attributes of onnxruntime's `SessionOptions`, or its dotted config keys.
+    `huge_pages` lengthens the load, and shortens runs that mostly read weights.
     """
     with needs_extra("onnx"):
         import onnxruntime
@@ -51,6 +55,9 @@ def onnx_session(
                 settings.add_session_config_entry(key, value)
             else:
                 setattr(settings, key, value)
-        return onnxruntime.InferenceSession(path, settings, list(providers), enable_fallback=False)
+        with on_huge_pages() if huge_pages else nullcontext():
+            return onnxruntime.InferenceSession(
+                path, settings, list(providers), enable_fallback=False
+            )
     except Exception as error:  # Its errors share no base class.
         raise InvalidArgumentError(f"onnxruntime can't load {os.fspath(path)}: {error}") from None

@@ -61,7 +61,7 @@ def embedder(
         outputs={"embedding": Spec("float32", (recipe.width,))},
         max_batch_size=max_batch_size,
         **options,
-    )(functools.partial(Embedder, recipe, token_budget, threads))
+    )(functools.partial(Embedder, recipe, token_budget, threads, options.get("instances", 1)))
 
 
 class Embedder:
@@ -72,7 +72,9 @@ class Embedder:
     the threads of a session, so lanes need a second one.
     """
 
-    def __init__(self, recipe: Recipe, token_budget: int, threads: int | None) -> None:
+    def __init__(
+        self, recipe: Recipe, token_budget: int, threads: int | None, instances: int
+    ) -> None:
         self._recipe = recipe
         self._token_budget = token_budget
         tokenizer = read_tokenizer(recipe.folder)
@@ -81,8 +83,8 @@ class Embedder:
         self._unpooled = 0 if recipe.pools_prompt else self._prompt_length()
         self._poolings = [POOLINGS[mode] for mode in recipe.poolings or ["mean"]]
 
-        threads = usable_cores() if threads is None else threads
-        self._session = onnx_session(recipe.graph, threads=threads)
+        threads = max(1, usable_cores() // instances) if threads is None else threads
+        self._session = onnx_session(recipe.graph, threads=threads, huge_pages=True)
         self._inputs = self._read_inputs()
         outputs = [each.name for each in self._session.get_outputs()]
         self._outputs = [_POOLED] if _POOLED in outputs and not recipe.poolings else outputs[:1]
