@@ -46,7 +46,8 @@ async def compare_graph(title, graph, inputs, count):
 
 async def tiny():
     graph = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
-        g (float[N, 128] x) => (float[N, 128] y) { a = MatMul(x, w) b = Relu(a) y = MatMul(b, w) }""")
+        g (float[N, 128] x) => (float[N, 128] y)
+            { a = MatMul(x, w) b = Relu(a) y = MatMul(b, w) }""")
     weights = RANDOM.random((128, 128), np.float32)
     graph.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
     await compare_graph("Two layers of 128", graph, {"x": weights[:1]}, 3000)

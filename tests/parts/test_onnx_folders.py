@@ -24,6 +24,16 @@ def folder(tmp_path):
     return write
 
 
+@pytest.fixture
+def sessions(monkeypatch):
+    """The real sessions that get opened."""
+    sessions, real = [], onnx_model.onnx_session
+    monkeypatch.setattr(
+        onnx_model, "onnx_session", lambda *a, **k: sessions.append(real(*a, **k)) or sessions[-1]
+    )
+    return sessions
+
+
 @pytest.mark.parametrize(
     ("config", "file", "max_batch_size"),
     [
@@ -128,11 +138,7 @@ async def test_a_folder_without_a_config_can_be_a_step(folder, tmp_path, text):
         ('parameters { key: "intra_op_thread_count" value { string_value: "3" } }', [3]),
     ],
 )
-async def test_instances_divide_the_cores(folder, tmp_path, monkeypatch, config, threads):
-    sessions, real = [], onnx_model.onnx_session
-    monkeypatch.setattr(
-        onnx_model, "onnx_session", lambda *a, **k: sessions.append(real(*a, **k)) or sessions[-1]
-    )
+async def test_instances_divide_the_cores(folder, tmp_path, sessions, config, threads):
     folder(AFFINE, config)
     async with Server(tmp_path):
         assert [each.get_session_options().intra_op_num_threads for each in sessions] == threads
@@ -162,3 +168,20 @@ async def test_a_reload_reads_the_new_file(folder, tmp_path):
         path = folder(ROW_SUM)
         await server.load("m")
         assert_same(await server.infer("m", {"x": X}), run_directly(path, x=X))
+
+
+async def test_session_parameters_and_a_reshape_are_honoured(folder, tmp_path, sessions):
+    config = """
+        input { name: "x" data_type: TYPE_FP32 dims: [12] reshape { shape: [4, 3] } }
+        output { name: "z" data_type: TYPE_FP32 dims: [12] reshape { shape: [4, 3] } }
+        optimization { graph { level: 2 } }
+        parameters { key: "enable_mem_arena" value { string_value: "false" } }
+        parameters { key: "session.disable_prepacking" value { string_value: "1" } }
+    """
+    folder(AFFINE, config)
+    async with Server(tmp_path) as server:
+        assert_same(await server.infer("m", {"x": X.ravel()}), {"z": -X.ravel()})
+    options = sessions[0].get_session_options()
+    assert options.graph_optimization_level.name == "ORT_DISABLE_ALL"
+    assert not options.enable_cpu_mem_arena
+    assert options.get_session_config_entry("session.disable_prepacking") == "1"

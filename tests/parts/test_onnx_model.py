@@ -222,3 +222,10 @@ def test_no_thread_spins_after_a_run(file):
     time.sleep(0.1)
     assert states()
     assert sum(map(int, states())) - nanoseconds < 10e6  # A default session spins for over 30 ms.
+
+
+def test_huge_pages_change_no_output(file):
+    weights = np.random.default_rng(0).random((3, 2**20), np.float32)
+    path = file("g (float[N, 3] x) => (float[N, M] y) { y = MatMul(x, w) }", weights={"w": weights})
+    [y] = onnx_session(path, huge_pages=True).run(None, {"x": X})
+    np.testing.assert_array_equal(y, run_directly(path, x=X)["y"])
