@@ -78,6 +78,7 @@ include "tensor.pxi"      # an array on a GPU
 include "dlpack.pxi"      # tensors to capsules, and back
 include "importing.pxi"   # other libraries' arrays to tensors
 include "transfers.pxi"   # copies from one device to another
+include "sharing.pxi"     # and from one process to another
 
 # The caller's side
 include "mailbox.pxi"     # Triton's threads to the event loop

@@ -7,17 +7,20 @@ cdef class NamedArray:
     """The base of a model.py's Tensor. The array is not copied until its response is sent."""
 
     cdef readonly str _name
-    cdef readonly cnp.ndarray _array
+    cdef readonly object _array  # A numpy array, or a Tensor on a GPU.
 
     def __init__(self, str name not None, numpy_array):
         if numpy_array is None:
             raise TritonModelException(f"tensor {name!r}: expected an array, got None")
-        if not PyArray_CheckExact(numpy_array):
-            numpy_array = np.asarray(numpy_array, object if type(numpy_array) is bytes else None)
         self._name = name
-        self._array = <cnp.ndarray>numpy_array
+        if not PyArray_CheckExact(numpy_array):
+            if type(numpy_array) is Tensor:
+                self._array = numpy_array
+                return
+            numpy_array = np.asarray(numpy_array, object if type(numpy_array) is bytes else None)
+        self._array = numpy_array
         # NVIDIA's backend sends any other object as its `str`, and models rely on that.
-        if cnp.PyArray_TYPE(self._array) == cnp.NPY_OBJECT and set(map(type, numpy_array.flat)) - {bytes, str}:
+        if cnp.PyArray_TYPE(<cnp.ndarray>numpy_array) == cnp.NPY_OBJECT and set(map(type, numpy_array.flat)) - {bytes, str}:
             items = [item if isinstance(item, bytes) else str(item) for item in numpy_array.flat]
             self._array = np.array(items, object).reshape(numpy_array.shape)
 
@@ -25,6 +28,8 @@ cdef class NamedArray:
         return self._name
 
     def as_numpy(self):
+        if type(self._array) is Tensor:
+            raise TritonModelException(f"tensor {self._name!r} is in GPU memory: use to_dlpack()")
         return self._array
 
 

@@ -71,7 +71,7 @@ cdef int append_tensor(Request* request, const char* name, Tensor tensor) except
         check(triton.BufferAttributesSetMemoryType(attributes, MEMORY_GPU))
         check(triton.BufferAttributesSetMemoryTypeId(attributes, tensor.gpu))
         check(triton.BufferAttributesSetByteSize(attributes, tensor.nbytes))
-        if tensor.block and tensor.block.ipc:
+        if tensor.block and tensor.block.ipc and tensor.data == tensor.block.data:
             check(triton.BufferAttributesSetCudaIpcHandle(attributes, tensor.block.ipc))
         return check(triton.InferenceRequestAppendInputDataWithBufferAttributes(
             request, name, tensor.data, attributes

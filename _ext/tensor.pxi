@@ -1,3 +1,7 @@
+class TensorPicklingError(TypeError):
+    """Worker processes catch it, and send the tensor through CUDA IPC."""
+
+
 @cython.final
 cdef class Tensor:
     """A contiguous array in GPU memory, which other libraries take without a copy.
@@ -11,6 +15,7 @@ cdef class Tensor:
     cdef int gpu
     cdef int datatype
     cdef bint is_readonly
+    cdef bint is_idle   # Another library's memory, which no stream is using.
     cdef Lane pending   # Its event follows the writes still under way. Users never see such a tensor.
     cdef readonly tuple shape
     cdef readonly cnp.dtype dtype
@@ -36,6 +41,32 @@ cdef class Tensor:
         if not self.shape:
             raise TypeError("a tensor with no axes has no length")
         return self.shape[0]
+
+    def __getitem__(self, rows):
+        """A view of consecutive rows, such as `tensor[2:5]`."""
+        if not isinstance(rows, slice) or rows.step not in (None, 1) or not self.shape:
+            raise TypeError("a Tensor takes only a slice of rows: hand it to torch or CuPy for more")
+        chosen = range(self.shape[0])[rows]
+        row_size = bytes_in(self.shape[1:], self.dtype)
+        return self.part(chosen.start * row_size, (len(chosen), *self.shape[1:]))
+
+    def reshape(self, shape):
+        """A view with another shape, in which one length may be -1."""
+        return self.part(0, np.broadcast_to(0, self.size).reshape(shape).shape)
+
+    cdef Tensor part(self, size_t offset, tuple shape):
+        cdef Tensor tensor = tensor_at(self, self.data + offset, self.gpu, self.datatype, shape)
+        tensor.block = self.block
+        tensor.is_readonly = self.is_readonly
+        return tensor
+
+    @property
+    def _address(self):
+        """For our own backends, which wait for their streams before they drop it."""
+        return <uintptr_t>self.data
+
+    def __reduce__(self):
+        raise TensorPicklingError(f"this tensor is on {self.device}: pickle `await tensor.numpy()`")
 
     def __repr__(self):
         return f"<Tensor {self.dtype}{list(self.shape)} on {self.device}>"
@@ -71,7 +102,7 @@ cdef class Tensor:
         }
 
     cdef bint may_be_in_use(self) noexcept:
-        return not self.block or self.block.is_exposed
+        return self.block.is_exposed if self.block else not self.is_idle
 
     cdef bint expose(self, int64_t stream) except -1:
         """Readies it for a consumer. Says whether its stream has to wait for an earlier consumer."""
@@ -84,15 +115,14 @@ cdef class Tensor:
             lane.give_back()
         if self.block:
             self.block.is_exposed = True
+        self.is_idle = False
         return must_wait
 
     cdef Tensor borrow(self):
         """A private view, which follows whatever its consumers have queued so far."""
         if self.pending is not None:  # It is one already.
             return self
-        cdef Tensor tensor = tensor_at(self, self.data, self.gpu, self.datatype, self.shape)
-        tensor.block = self.block
-        tensor.is_readonly = self.is_readonly
+        cdef Tensor tensor = self.part(0, self.shape)
         if self.may_be_in_use():
             tensor.pending = take_lane(self.gpu)
             tensor.pending.mark_all()
@@ -137,6 +167,13 @@ cdef Tensor tensor_at(owner, const char* data, int gpu, int datatype, tuple shap
     tensor.dtype = numpy_dtype(datatype)
     tensor.shape = shape
     tensor.nbytes = bytes_in(shape, tensor.dtype)
+    return tensor
+
+
+def finished_tensor(owner, uintptr_t address, int gpu, int datatype, tuple shape not None):
+    """A tensor over memory that one of our backends has finished writing."""
+    cdef Tensor tensor = tensor_at(owner, <char*>address, gpu, datatype, shape)
+    tensor.is_idle = True
     return tensor
 
 

@@ -41,8 +41,6 @@ class LoadedModel:
     """One version of a model, from Triton's load to its unload. Each backend has a subclass."""
 
     check_outputs = True
-    takes_tensors = False
-    """Whether its GPU instances get their numeric inputs on the GPU."""
 
     def __init__(
         self, loader: Loader, name: str, version: int, folder: Path, config: dict[str, Any]
@@ -60,6 +58,12 @@ class LoadedModel:
         """Where async code runs: the loop that loaded the model, or ours once that has stopped."""
         loop = self._loaded_from
         return loop if loop and loop.is_running() else self.host.loop
+
+    @property
+    def takes_tensors(self) -> bool:
+        """Whether its GPU instances get their inputs on the GPU. A model.py has to ask."""
+        only_host = self.config["parameters"].get("FORCE_CPU_ONLY_INPUT_TENSORS", {})
+        return self.config["backend"] != "python" or only_host.get("string_value") == "no"
 
     def wait_for[T](self, awaitable: Awaitable[T]) -> T:
         """Runs the model's async code from one of Triton's threads."""
@@ -90,8 +94,6 @@ class LoadedModel:
 
 
 class LoadedDefinition(LoadedModel):
-    takes_tensors = True
-
     def __init__(
         self, loader: Loader, name: str, version: int, folder: Path, config: dict[str, Any]
     ) -> None:

@@ -79,7 +79,7 @@ class LoadedOnnx(LoadedModel):
 
         def run(**inputs: Any) -> Arrays:
             arrays = graph.run(self._file.outputs, inputs)
-            return {name: each if each.ndim else each[None] for name, each in arrays.items()}
+            return {name: each if each.ndim else each.reshape(1) for name, each in arrays.items()}
 
         executor = BatchExecutor(cast(LoadedDefinition, self))
         executor.function = run

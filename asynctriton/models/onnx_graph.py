@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ..errors import InvalidArgumentError, UnsupportedError, suggest
 from ..spec import Spec
+from .onnx_binding import ONNX_BFLOAT16, can_bind, on_host, run_on_gpu
 
 if TYPE_CHECKING:
     from onnxruntime import InferenceSession
@@ -26,13 +27,13 @@ _TYPE = re.compile(
     r"(optional\()?tensor\((bool|string|double|u?int(?:8|16|32|64)|b?float16|float)\)+"
 )
 _DTYPES: dict[str, Any] = {"float": "float32", "double": "float64", "string": str}
-_ONNX_BFLOAT16 = 16
 _TRIAL_ROWS, _TRIAL_LENGTH, _TRIAL_SECONDS = 4, 32, 10
 
 
 class Graph:
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: InferenceSession, gpu: int | None = None) -> None:
         self.session = session
+        self.gpu = gpu
         self.inputs = _specs(session.get_inputs())
         """Here a shape has all its axes, the batch too. Of unknown rank, it is `()`."""
         self.outputs = _specs(session.get_outputs())
@@ -92,6 +93,11 @@ class Graph:
             for name, value in inputs.items()
         }
         try:
+            if self.gpu is not None:
+                specs = {name: self.outputs[name] for name in outputs}
+                if can_bind(specs, feed):
+                    return run_on_gpu(self.session, self.gpu, specs, feed, options)
+                feed = on_host(feed)
             if self._bfloat16:
                 return self._run_with_bfloat16(outputs, feed, options)
             return dict(zip(outputs, self.session.run(outputs, feed, options), strict=True))
@@ -106,7 +112,7 @@ class Graph:
         def wrap(name: str, array: NDArray[Any]) -> Any:
             if name in self._bfloat16:
                 bits = array.view(np.uint16)
-                return OrtValue.ortvalue_from_numpy_with_onnx_type(bits, _ONNX_BFLOAT16)
+                return OrtValue.ortvalue_from_numpy_with_onnx_type(bits, ONNX_BFLOAT16)
             return OrtValue.ortvalue_from_numpy(array)
 
         def unwrap(name: str, value: Any) -> Any:

@@ -37,7 +37,7 @@ class OnnxFile:
         session = onnx_session(
             self.path, threads=threads, providers=providers, options=self.options
         )
-        return Graph(session)
+        return Graph(session, device if kind == "GPU" else None)
 
     def __call__(self, /, **inputs: Any) -> Arrays:
         """Runs the file once, outside any server."""

@@ -19,7 +19,7 @@ MEMORY_GPU, MEMORY_CPU = 0, 1
 
 @dataclass
 class PreferredMemory:
-    """Accepted and ignored: a `model.py` gets every tensor on the host."""
+    """Where the numeric outputs of a call to another model arrive."""
 
     preferred_memory_type: int = MEMORY_CPU
     preferred_device_id: int = 0
@@ -34,6 +34,7 @@ class InferenceRequest:
     """A call to another model. A failure comes back in the response, and is not raised."""
 
     _flags = _timeout = 0
+    _device = "cpu"
 
     def __init__(
         self,
@@ -58,6 +59,8 @@ class InferenceRequest:
         self._flags = flags
         self._timeout = timeout
         self._parameters = dict(parameters or ())
+        if preferred_memory and preferred_memory.preferred_memory_type == MEMORY_GPU:
+            self._device = f"cuda:{preferred_memory.preferred_device_id}"
         for tensor in self._tensors:
             if not isinstance(tensor, Tensor):
                 raise TritonModelException(f"expected a pb_utils.Tensor, got {shorten(tensor)}")
@@ -109,6 +112,7 @@ class InferenceRequest:
             "timeout": self._timeout / 1e6 or None,
             "version": None if self._version == -1 else self._version,
             "request_id": self._id or None,
+            "device": None if self._device == "cpu" else self._device,
         }
         sequence = None
         if self._correlation_id:

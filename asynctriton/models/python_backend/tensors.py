@@ -6,12 +6,15 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from ... import _native
 from ..._native import NamedArray
-from ...errors import shorten
+from ...errors import TritonError, shorten
 from ...spec import datatype_of, dtype_of
 from .errors import TritonModelException
 
 _HOST = (1, 0)
+_CUDA = 2, 13  # DLPack's devices: a GPU's own memory, and managed memory.
+_DEVICE_OFFSET = 8
 _UINT, _BFLOAT = 1, 4  # DLPack's type codes.
 _TYPE_CODE_OFFSET = 20  # In a DLTensor, after the data pointer, the device and the rank.
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -29,9 +32,11 @@ class Tensor(NamedArray):
         return datatype_of(self._array.dtype)
 
     def is_cpu(self) -> bool:
-        return True
+        return not isinstance(self._array, _native.Tensor)
 
     def to_dlpack(self) -> Any:
+        if not self.is_cpu():
+            return self._array.__dlpack__()
         if self._array.dtype.kind in "OSUT":
             raise TritonModelException(f"tensor {self._name!r}: DLPack can't carry strings")
         array = np.require(self._array, requirements="W")
@@ -42,15 +47,19 @@ class Tensor(NamedArray):
         return capsule
 
     def __dlpack__(self, stream: object = None) -> Any:
-        return self.to_dlpack()
+        return self.to_dlpack() if self.is_cpu() else self._array.__dlpack__(stream=stream)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return _HOST
+        return _HOST if self.is_cpu() else self._array.__dlpack_device__()
 
     @classmethod
     def from_dlpack(cls, name: str, source: Any) -> Self:
-        """Takes a capsule or an exporter. An exporter on a GPU is asked for a copy on the host."""
+        """Takes a capsule or an exporter. What is on a CUDA device stays there."""
         try:
+            exporter = source if hasattr(source, "__dlpack__") else _Capsule(source)
+            kind, gpu = exporter.__dlpack_device__()
+            if kind in _CUDA:
+                return cls(name, _native.to_device_blocking(exporter, f"cuda:{gpu}"))
             if not hasattr(source, "__dlpack__"):
                 capsule = source
             elif source.__dlpack_device__()[0] == _HOST[0]:
@@ -58,10 +67,10 @@ class Tensor(NamedArray):
             else:
                 capsule = source.__dlpack__(dl_device=_HOST)
             return cls(name, _Capsule(capsule).to_array())
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        except (BufferError, RuntimeError, TypeError, ValueError, TritonError) as error:
             raise TritonModelException(
-                f"tensor {name!r}: expected a DLPack exporter, or an unused capsule of host "
-                f"memory, got {shorten(source)}: {error}"
+                f"tensor {name!r}: expected a DLPack exporter, or an unused capsule, "
+                f"got {shorten(source)}: {error}"
             ) from error
 
     def __repr__(self) -> str:
@@ -76,6 +85,11 @@ class _Capsule:
 
     def __dlpack__(self, **ignored: object) -> Any:
         return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        address = _capsule_pointer(self._capsule, b"dltensor") + _DEVICE_OFFSET
+        kind, number = (ctypes.c_int32 * 2).from_address(address)
+        return kind, number
 
     def to_array(self) -> NDArray[Any]:
         code = _type_code(self._capsule)

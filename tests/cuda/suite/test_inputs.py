@@ -9,10 +9,20 @@ from gpu_arrays import LONG, GpuArray, InterfaceArray, Stream, address_of, heade
 from numpy.testing import assert_array_equal
 from support import eventually
 
-from asynctriton import InvalidArgumentError, Spec, UnavailableError, current_context, model
+from asynctriton import (
+    Chunks,
+    InvalidArgumentError,
+    SequenceStep,
+    Spec,
+    UnavailableError,
+    current_context,
+    model,
+    to_device,
+)
 
 X = np.arange(1, 1001, dtype=np.float32)
-HOST, GPU = 0, 2  # Triton's memory types.
+PORTS = {"inputs": {"x": Spec("float32", (-1,))}, "outputs": {"y": Spec("float32", (-1,))}}
+GPU = 2  # Triton's memory type.
 
 
 class Unversioned(GpuArray):
@@ -104,7 +114,7 @@ async def test_closing_fails_a_request_that_waits_for_its_producer(serve):
         await waiting
 
 
-@model(inputs={"x": Spec("float32", (-1,))}, outputs={"y": Spec("float32", (-1,))}, stateful=True)
+@model(**PORTS, stateful=True)
 def history(x):
     seen = current_context().state.setdefault("seen", [])
     seen.append(x[0])
@@ -184,3 +194,55 @@ async def test_a_contiguous_slice_is_read_from_its_offset(server):
             return capsule
 
     assert_array_equal((await server.infer("echo", {"x": WithByteOffset(X)}))["x_out"], X[10:20])
+
+
+async def test_raw_steps_of_a_sequence_keep_their_order_behind_a_slow_producer(serve):
+    async with serve(models=[history]) as server:
+        inputs = GpuArray(X, delay=LONG), GpuArray(2 * X), 3 * X
+        responses = await asyncio.gather(
+            *(
+                server.infer("history", {"x": x}, sequence=SequenceStep(7, index == 0, index == 2))
+                for index, x in enumerate(inputs)
+            )
+        )
+        assert responses[-1]["y"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+async def test_chunks_may_lie_on_different_devices(serve, device):
+    same = model(**PORTS, name="same", device=device)(lambda x: {"y": x})
+    async with serve(models=[same]) as server:
+        pieces = Chunks([X[:10], GpuArray(X[10:500], delay=LONG / 3), InterfaceArray(X[500:])])
+        assert_array_equal((await server.infer("same", {"x": pieces}))["y"], X)
+
+
+async def test_a_cached_model_answers_gpu_requests_rightly(serve):
+    calls = []
+
+    @model(**PORTS, cache=True, device="cuda")
+    def same(x):
+        calls.append(None)
+        return {"y": x}
+
+    async with serve(models=[same], response_cache=1 << 20) as server:
+        for x, values in (X, X), (X, X), (GpuArray(-X), -X), (GpuArray(2 * X), 2 * X):
+            y = (await server.infer("same", {"x": x}, device="cuda"))["y"]
+            assert_array_equal(await y.numpy(), values)
+    assert len(calls) == 3
+
+
+async def test_map_takes_a_reused_gpu_array_and_splits_a_large_tensor(serve):
+    same = model(**PORTS, name="same", device="cuda", max_batch_size=4)(lambda x: {"y": x})
+    reused = GpuArray(X[None])
+
+    def refills():
+        for factor in range(8):
+            reused.stream.write(reused.address, factor * X)
+            yield {"x": reused}
+
+    async with serve(models=[same]) as server:
+        async for response in server.map("same", refills(), device="cuda"):
+            assert_array_equal(await response["y"].numpy(), response.position * X[None])
+        large = await to_device(X.reshape(10, 100), "cuda")
+        [joined] = [each["y"] async for each in server.map("same", [{"x": large}])]
+        assert_array_equal(joined, X.reshape(10, 100))

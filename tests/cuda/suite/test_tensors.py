@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import os
+import pickle
 import threading
 
 import ml_dtypes
@@ -277,3 +278,16 @@ async def test_a_with_block_that_raises_puts_the_originals_back(pool):
         async with on_device(values, "cuda"):
             raise ZeroDivisionError
     assert values["x"] is X
+
+
+async def test_slices_of_rows_and_other_shapes_are_views(pool):
+    tensor = await to_device(X, "cuda")
+    assert address_of(tensor[1:]) == address_of(tensor) + X[0].nbytes
+    for cut in slice(1, None), slice(-2, 1), slice(5, 9), slice(1, 0):
+        assert_array_equal(await tensor[cut].numpy(), X[cut], strict=True)
+    assert_array_equal(await tensor.reshape((4, -1)).numpy(), X.reshape(4, 6))
+    for misuse in lambda: tensor[0], lambda: tensor[::2], lambda: pickle.dumps(tensor), Tensor:
+        with pytest.raises(TypeError):
+            misuse()
+    with pytest.raises(ValueError, match="cannot reshape"):
+        tensor.reshape(25)
