@@ -36,3 +36,10 @@ $(VENV)/core-installed: $(BUILD_INPUTS) | $(BIN)/python
 $(VENV)/all-installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable ".[$(EXTRAS)]" --group test
 	touch $@
+
+# With no GPU, the tests run on the fake driver alone, and the rest says why it is skipped.
+.PHONY: gpu
+gpu: $(VENV)/core-installed
+	$(INSTALL) --editable ".[cuda]" --group test-core
+	$(BIN)/python -m pytest -rs tests/cuda $(ARGS)
+	$(BIN)/python benchmarks/gpu.py

@@ -175,7 +175,10 @@ cdef class Call(Pending):
         if self.flight.fault == STEP_FAILED:
             return self.cancel_with(self.failed_step)
         if self.flight.fault == OUT_OF_MEMORY:
-            return self.cancel_with(UnavailableError("out of host memory for a response"))
+            cap = "" if host_arena.limit == NO_LIMIT else f", and the cap is {host_arena.limit} (host_limit)"
+            return self.cancel_with(UnavailableError(
+                f"out of host memory for a response: {host_arena.stats.in_use} bytes are in use{cap}"
+            ))
         return self.cancel_with(UnavailableError(
             f"model {self.signature.name!r} can't be paused, and it got more than "
             f"{self.flight.buffer_limit:,} bytes ahead of its reader (stream_buffer)"

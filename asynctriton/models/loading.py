@@ -63,7 +63,7 @@ class LoadedModel:
     def takes_tensors(self) -> bool:
         """Whether its GPU instances get their inputs on the GPU. A model.py has to ask."""
         only_host = self.config["parameters"].get("FORCE_CPU_ONLY_INPUT_TENSORS", {})
-        return self.config["backend"] != "python" or only_host.get("string_value") == "no"
+        return bool(self.config["backend"] != "python" or only_host.get("string_value") == "no")
 
     def wait_for[T](self, awaitable: Awaitable[T]) -> T:
         """Runs the model's async code from one of Triton's threads."""

@@ -56,19 +56,19 @@ def test_on_a_real_gpu(why_no_gpu, file):
 
 
 @pytest.mark.parametrize(
-    ("wait", "test"),
+    ("wait", "file", "test"),
     [
-        ("cuEventSynchronize", "test_inputs.py::test_a_cpu_model_gets_a_gpu_input_on_the_host"),
-        ("cuEventRecord", "test_inputs.py::test_a_gpu_model_reads_an_input_in_place_after_its_producer"),
-        ("cuEventQuery", "test_tensors.py::test_a_dropped_block_is_not_reused_while_a_consumer_reads_it"),
-        ("cuCtxRecordEvent", "test_inputs.py::test_a_pool_buffer_is_read_after_what_its_consumer_queued"),
-        ("cuStreamWaitEvent", "test_tensors.py::test_a_second_consumer_follows_the_first"),
-        ("cuCtxWaitEvent", "test_inputs.py::test_a_sequence_copies_a_gpu_input_that_its_producer_refills_at_once"),
+        ("cuEventSynchronize", "inputs", "gets_a_gpu_input_on_the_host"),
+        ("cuEventRecord", "inputs", "reads_an_input_in_place_after_its_producer"),
+        ("cuEventQuery", "tensors", "not_reused_while_a_consumer_reads_it"),
+        ("cuCtxRecordEvent", "inputs", "read_after_what_its_consumer_queued"),
+        ("cuStreamWaitEvent", "tensors", "second_consumer_follows_the_first"),
+        ("cuCtxWaitEvent", "inputs", "that_its_producer_refills_at_once"),
     ],
-    ids=lambda name: name.partition(".py")[0],
-)  # fmt: skip
-def test_the_suite_gets_wrong_bytes_when_a_kind_of_wait_does_nothing(with_fake, wait, test):
-    done = run_suite(with_fake | {"FAKE_CUDA_SKIP": wait}, "-x", SUITE / test)
+)
+def test_the_suite_fails_when_a_kind_of_wait_does_nothing(with_fake, wait, file, test):
+    skipping = with_fake | {"FAKE_CUDA_SKIP": wait}
+    done = run_suite(skipping, "-x", SUITE / f"test_{file}.py", "-k", test)
     assert done.returncode != 0
     assert "AssertionError" in done.stdout
 

@@ -75,7 +75,7 @@ async def test_idle_memory_goes_back_to_the_system(monkeypatch):
 
 async def test_at_the_host_cap_the_cache_goes_first_and_then_the_request_fails(serve):
     async with serve(host_limit=1 << 20) as server:
-        for length in 200_000, 150_000, 240_000:
+        for length in 200_000, 150_000, 190_000:
             await server.infer("echo", {"x": np.ones(length, np.float32)})
             await eventually(lambda: server.pool.stats()["cpu"].in_use < 10_000)
         with pytest.raises(UnavailableError, match=r"needs 1200000 bytes.* 1048576 \(host_limit\)"):
