@@ -62,6 +62,8 @@ class ModelSources:
     def server(self, **options: Any) -> Server:
         """A server with these models, not yet started. `options` go to `Server`."""
         models = [reference.load() for reference in self.references]
+        if not sys.stderr.isatty():  # The hub's client would draw its bars into the log.
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         for kind, source in self.texts:
             models.append(getattr(import_module("asynctriton.text"), kind)(source))
         return Server(

@@ -12,6 +12,7 @@ from pathlib import Path
 
 _SYSTEM = ("/dev", "/etc", "/proc", "/run", "/sys", "/usr/lib", "/usr/share")
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/\.cache/|\.pyc$|\.(dist|egg)-info/")
+_FILE_CLOCK = 5  # CLOCK_REALTIME_COARSE, which stamps files and lags `time.time`.
 _watchers: list[set[str]] = []
 
 
@@ -33,7 +34,7 @@ def digest(path: Path) -> str:
 def files_read() -> Iterator[set[Path]]:
     """After the block, the user's files that Python read in it: a model's modules and weights."""
     _listen()
-    started, modules = time.time(), set(sys.modules)
+    started, modules = time.clock_gettime(_FILE_CLOCK), set(sys.modules)
     opened: set[str] = set()
     found: set[Path] = set()
     _watchers.append(opened)

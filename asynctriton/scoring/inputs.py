@@ -64,9 +64,8 @@ class Feed:
             kind = getattr(column.type, "storage_type", column.type)
             while hasattr(kind, "value_type"):
                 kind = kind.value_type
-            if not (
-                is_string(kind) or _is_number(kind) or (is_text(self.spec) and is_binary(kind))
-            ):
+            is_bytes = is_binary(kind) and is_text(self.spec)
+            if not (is_string(kind) or _is_number(kind) or is_bytes or kind == pa.null()):
                 raise InvalidArgumentError(
                     f"the column {column.name!r} holds {column.type}, "
                     f"which the input {self.name!r} can't take"

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from asynctriton import Server, Spec, TritonError
+from asynctriton import Server, Spec, TritonError, UnavailableError
 from asynctriton.errors import InvalidArgumentError, suggest
 from asynctriton.scoring.arrays import Array, Rows, is_text
 from asynctriton.scoring.columns import Choices, match_columns, new_names
@@ -17,8 +17,10 @@ from asynctriton.scoring.inputs import FAN_OUT, Batch, Feed, batches
 from asynctriton.scoring.outputs import column_type, output_columns
 
 STREAMS = 32
+BUSY_PAUSES = 0.0, 0.1, 0.5, 2.0
 
 type Pieces = list[tuple[Rows, Mapping[str, Array]]]
+type Failures = list[tuple[Batch, Exception]]
 
 
 @dataclass(frozen=True)
@@ -93,49 +95,69 @@ class Scorer:
             for batch in batches(table, self.feeds, errors)
             for request in self._by_length(batch).split(self.model.batch_size or 1)
         ]
-        run = self._stream if self.model.streams else self._infer
-        pieces = await run(server, requests, errors)
+        pieces = await self._run(server, requests, errors)
         columns = output_columns(self.model.outputs, pieces, errors, table.num_rows)
         return pa.record_batch(columns, self.schema)
 
-    async def _infer(self, server: Server, requests: list[Batch], errors: dict[int, str]) -> Pieces:
+    async def _run(self, server: Server, requests: list[Batch], errors: dict[int, str]) -> Pieces:
+        """Runs failed requests again in ever smaller parts, until only the bad rows fail."""
+        attempt = self._stream if self.model.streams else self._infer
         pieces: Pieces = []
+        concurrency, pauses = None, list(BUSY_PAUSES)
         while requests:
-            pending, answered, requests = requests, iter(requests), []
-            async for result in server.map(
-                self.model.name,
-                map(self._inputs, pending),
-                **self._keywords,
-                return_exceptions=True,
-            ):
-                request = next(answered)
-                if not isinstance(result, Exception):
-                    pieces.append((request.rows, self._by_row(result, len(request))))
+            failures = await attempt(server, requests, concurrency, pieces)
+            requests = []
+            # A full queue is no fault of the row.
+            is_busy = pauses and any(isinstance(error, UnavailableError) for _, error in failures)
+            for request, error in failures:
+                if is_busy and isinstance(error, UnavailableError):
+                    requests.append(request)
                 elif len(request) > 1:
                     requests += request.split(math.ceil(len(request) / FAN_OUT))
                 else:
-                    errors[int(request.rows[0])] = str(result)
+                    errors[int(request.rows[0])] = str(error)
+            if is_busy:
+                concurrency = 1
+                await asyncio.sleep(pauses.pop(0))
         return pieces
 
+    async def _infer(
+        self, server: Server, requests: list[Batch], concurrency: int | None, pieces: Pieces
+    ) -> Failures:
+        failures: Failures = []
+        answered = iter(requests)
+        async for result in server.map(
+            self.model.name,
+            map(self._inputs, requests),
+            concurrency=concurrency,
+            return_exceptions=True,
+            **self._keywords,
+        ):
+            request = next(answered)
+            if isinstance(result, Exception):
+                failures.append((request, result))
+            else:
+                pieces.append((request.rows, self._by_row(result, len(request))))
+        return failures
+
     async def _stream(
-        self, server: Server, requests: list[Batch], errors: dict[int, str]
-    ) -> Pieces:
-        pieces: Pieces = []
+        self, server: Server, requests: list[Batch], concurrency: int | None, pieces: Pieces
+    ) -> Failures:
+        failures: Failures = []
 
         async def work(shared: Iterator[Batch]) -> None:
             for request in shared:
-                inputs = self._inputs(request)
-                stream = server.stream(self.model.name, inputs, **self._keywords)
+                stream = server.stream(self.model.name, self._inputs(request), **self._keywords)
                 try:
                     pieces.append((request.rows, self._gathered([item async for item in stream])))
-                except (TritonError, ValueError) as error:
-                    errors[int(request.rows[0])] = str(error)
+                except TritonError as error:
+                    failures.append((request, error))
 
         shared = iter(requests)
         async with asyncio.TaskGroup() as group:
-            for _ in range(STREAMS):
+            for _ in range(concurrency or STREAMS):
                 group.create_task(work(shared))
-        return pieces
+        return failures
 
     def _by_length(self, batch: Batch) -> Batch:
         """Texts of like length go together, so that a model pads little."""

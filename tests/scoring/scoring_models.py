@@ -56,6 +56,12 @@ def to_byte(x):
     return {"byte": [bytes([each]) for each in x]}
 
 
+@model(inputs={"x": NUMBER}, outputs={"y": NUMBER}, max_batch_size=2, max_queue_size=2)
+def busy(x):
+    time.sleep(0.001)
+    return {"y": 2 * x}
+
+
 @model(inputs={"x": NUMBER}, outputs={"y": NUMBER, "pid": Spec("int64", ())}, max_batch_size=32)
 def mortal(x):
     """Takes its time. At row 1000 it sends itself the signal named in the file $FUSE, once."""

@@ -9,10 +9,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from scoring.tables import COMMAND, MODELS, column, rows_of, write_numbers
+from scoring.tables import (
+    COMMAND,
+    MODELS,
+    assert_each_number_doubled_once,
+    column,
+    rows_of,
+    write_numbers,
+)
 
 from asynctriton.cli import main
 from asynctriton.scoring import progress
@@ -25,6 +33,12 @@ def test_row_that_the_model_refuses_fails_alone(score):
     assert "999 scored, 1 failed" in messages and "row 667" in messages
     assert column("out.csv", "y") == ["" if n == 666 else f"{2 * n}.0" for n in range(1000)]
     assert [n for n, why in enumerate(column("out.csv", "error")) if "unlucky" in why] == [666]
+
+
+def test_full_queue_of_the_model_fails_no_row(score):
+    write_numbers("in.csv", 400)
+    assert score("busy")[0] == 0
+    assert_each_number_doubled_once("out.csv", 400)
 
 
 def test_texts_sorted_by_length_for_the_model_come_back_in_order(score):
@@ -168,3 +182,11 @@ def test_malformed_option_is_a_usage_error(option, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["score", "in.csv", "out.csv", "app:model", option])
     assert option.partition("=")[2] in capsys.readouterr().err
+
+
+def test_embedder_by_its_hub_id_gives_each_row_its_own_vector(scratch, capsys):
+    texts = ["A dog runs in the park.", "Interest rates rose.", "A puppy is running outside."]
+    Path("in.csv").write_text("\n".join(["Text", *texts]))
+    assert main(["score", "in.csv", "out.csv", "--embedder", "Xenova/all-MiniLM-L6-v2"]) == 0
+    dog, rates, puppy = (np.array(json.loads(cell)) for cell in column("out.csv", "embedding"))
+    assert dog @ puppy > 0.4 > 0.2 > dog @ rates

@@ -28,6 +28,11 @@ def test_ragged_numpy_batch_has_its_bad_row_fail_alone(predictor):
     assert batch["error"].to_pylist() == [None, "column 'features' is empty", None]
 
 
+def test_batch_of_only_empty_rows_fails_its_rows_and_not_the_job(predictor):
+    batch = predictor({"features": np.array([None])})
+    assert batch["error"].to_pylist() == ["column 'features' is empty"]
+
+
 @pytest.mark.parametrize("count", [0, 2])
 def test_arrow_batch_in_several_chunks_is_scored(predictor, count):
     table = pa.concat_tables([pa.table({"id": ["007"], "features": [[1, 2]]})] * 2)[:count]
