@@ -11,6 +11,10 @@ from .loading import Executor, LoadedDefinition
 from .model import _A_YEAR, Model, _microseconds, _unwrap
 from .steps import IterativeExecutor, StepExecutor
 
+# Triton's slots for an iterative model. They outnumber ours, so that a paused request keeps nobody
+# out, but not by more: past 1,000 queued batches, its batcher unlocks a mutex that it has freed.
+_SEQUENCES = 512
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class StepwiseModel(Model):
@@ -35,12 +39,11 @@ class StepwiseModel(Model):
     def _scheduler_config(self) -> dict[str, Any]:
         if not self.iterative:
             return {}
-        # Triton's slots outnumber ours, so that a paused request keeps nobody out.
         return {
             "sequence_batching": {
                 "iterative_sequence": True,
                 "max_sequence_idle_microseconds": _microseconds(_A_YEAR),
-                "oldest": {"max_candidate_sequences": self.slots + self.max_sequences},
+                "oldest": {"max_candidate_sequences": max(_SEQUENCES // self.instances, 1)},
             }
         }
 

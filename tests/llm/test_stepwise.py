@@ -268,12 +268,18 @@ async def test_every_slot_is_free_after_ten_thousand_requests_half_of_them_cance
     async with served(step := tracked(), stream_buffer=1024) as server:
         await asyncio.gather(*map(caller, range(50)))
         await eventually(lambda: not step.live)
-        # More than Triton has slots for an iterative model, had it lost any.
-        streams = [server.stream("m", {"n": FOREVER}) for _ in range(1024)]
+        # As many as Triton has slots for an iterative model, unless it has lost one.
+        streams = [server.stream("m", {"n": FOREVER}) for _ in range(512)]
         async with asyncio.timeout(30):
             await asyncio.gather(*map(anext, streams))
         for stream in streams:
             await stream.aclose()
+
+
+@pytest.mark.one_loop
+async def test_more_requests_than_tritons_batcher_can_safely_hold_all_finish(served):
+    async with served(count, slots=2000, max_in_flight=2000) as server:
+        assert await asyncio.gather(*(collect(server, 5) for _ in range(2000))) == [upto(5)] * 2000
 
 
 async def test_closing_fails_paused_and_running_requests_and_stops_each(served):
