@@ -291,3 +291,9 @@ async def test_slices_of_rows_and_other_shapes_are_views(pool):
             misuse()
     with pytest.raises(ValueError, match="cannot reshape"):
         tensor.reshape(25)
+
+
+async def test_another_librarys_array_becomes_a_tensor_only_once_it_is_complete(pool):
+    array = GpuArray(X, delay=LONG)
+    tensor = await to_device(array, "cuda")
+    assert_array_equal(Stream().read(address_of(tensor), X.shape, X.dtype)(), X)
