@@ -10,7 +10,9 @@ Exit status: 0 if all rows were scored, 3 if some failed, 1 if the job stopped, 
 """
 
 import argparse
+import atexit
 import codecs
+import gc
 import json
 import signal
 from pathlib import Path
@@ -113,6 +115,7 @@ def run(arguments: argparse.Namespace) -> int:
             from asynctriton.scoring.cluster import RayEngine
         engine = RayEngine(models, arguments.ray, arguments.ray_cpus, arguments.ray_gpus)
 
+    atexit.register(gc.freeze)  # Collecting at exit takes as long as a small job.
     # A scheduler's request to stop saves the progress, as Ctrl-C does.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

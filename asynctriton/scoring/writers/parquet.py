@@ -16,6 +16,8 @@ from asynctriton.scoring.writers import Writer
 
 ROW_GROUP_ROWS = 1 << 17
 ROW_GROUP_BYTES = 32 << 20
+# pyarrow's limit suits groups of a million rows. In ours it would never give up on unique numbers.
+DICTIONARY_BYTES = 1 << 16
 
 
 class ParquetWriter(Writer):
@@ -43,7 +45,12 @@ class ParquetWriter(Writer):
         if self._working is None:
             self._rows = self._files.enter_context(pa.OSFile(bytes(rows)))
             sink = self._files.enter_context(pa.OSFile(bytes(rows.with_name(RESULT)), "wb"))
-            writer = pq.ParquetWriter(sink, self._schema, use_dictionary=self._repeating)
+            writer = pq.ParquetWriter(
+                sink,
+                self._schema,
+                use_dictionary=self._repeating,
+                dictionary_pagesize_limit=DICTIONARY_BYTES,
+            )
             self._writer = self._files.enter_context(writer)
         elif self._working.done():
             self._working.result()
