@@ -166,11 +166,13 @@ cdef public Error* TRITONBACKEND_ModelInstanceExecute(
     ModelInstance* handle, Request** requests, uint32_t count
 ) noexcept nogil:
     cdef void* state
+    cdef Factory* pin  # The core crashes if the model is deleted before this call has returned.
     keep_thread_state()
     backend.ModelInstanceState(handle, &state)
+    backend.ResponseFactoryNew(&pin, requests[0])
     with gil:
         execute(<Instance>state, requests, count)
-    return NULL
+    return backend.ResponseFactoryDelete(pin)
 
 
 cdef int execute(Instance instance, Request** requests, uint32_t count) except -1:

@@ -143,7 +143,7 @@ class Engine:
             *triton_settings(self.options),
         )
 
-        self._host = host = Host(self.dispatcher)
+        self._host = host = Host(self.dispatcher, self)
         stack.callback(host.close)
         loader = Loader(host, ours)
         _native.set_loader(loader.load)

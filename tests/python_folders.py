@@ -6,6 +6,7 @@ from support import write_model
 
 DECOUPLED = "model_transaction_policy { decoupled: true }"
 ITERATIVE = "sequence_batching { iterative_sequence: true }"
+PROCESSES = 'parameters { key: "processes" value { string_value: "true" } }'
 HEADER = """\
 import asyncio, json, sys, threading, time
 import numpy as np

@@ -99,7 +99,8 @@ class Context:
         return response
 
     def async_stream(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> Stream:
-        return Stream(self._model.host.call(model, inputs, **keywords))
+        stream: Stream = self._model.host.stream(model, inputs, **keywords)
+        return stream
 
     def _host_for(self, callee: str) -> Host:
         if callee == self._model.name:

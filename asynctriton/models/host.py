@@ -2,18 +2,22 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Iterator, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from .._native import Response, Stream
 from ..errors import InvalidArgumentError
 
+if TYPE_CHECKING:
+    from ..engine import Engine
+
 
 class Host:
     """These calls skip admission, and take `Server.infer`'s keywords."""
 
-    def __init__(self, dispatcher: _native.Dispatcher) -> None:
+    def __init__(self, dispatcher: _native.Dispatcher, engine: Engine | None = None) -> None:
+        self.engine = engine  # None in a worker process.
         self.dispatcher = dispatcher
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -24,13 +28,21 @@ class Host:
         call.is_internal = True
         return call
 
+    def stream(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> Stream:
+        return Stream(self.call(model, inputs, **keywords))
+
+    def with_engine[T](self, function: Callable[..., T], *arguments: object) -> T:
+        """Calls `function(engine, *arguments)` in the server's process, and blocks."""
+        assert self.engine
+        return self.engine.use(function, self.engine, *arguments)
+
     def blocking_infer(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> Response:
         return self.block_on(self.call(model, inputs, **keywords))
 
     def blocking_stream(
         self, model: str, inputs: Mapping[str, Any], **keywords: Any
     ) -> Iterator[Response]:
-        stream = Stream(self.call(model, inputs, **keywords))
+        stream = self.stream(model, inputs, **keywords)
         while (response := self.block_on(anext(stream, None))) is not None:
             yield response
 
@@ -59,6 +71,7 @@ class Host:
             return self._loop
 
     def close(self) -> None:
+        self.engine = None
         if self._loop and self._thread:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()

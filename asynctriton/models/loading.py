@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 BACKENDS = {
     OWN_BACKEND: f"{__name__}:LoadedDefinition",
     "onnxruntime": f"{__package__}.onnx_folder:LoadedOnnx",
-    "python": f"{__package__}.python_backend.backend:LoadedPython",
+    "python": f"{__package__}.python_backend.backend:load",
 }
 _TOKEN = "asynctriton_definition"
 _tokens = itertools.count()

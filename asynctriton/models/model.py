@@ -44,6 +44,8 @@ class Model(Definition):
     """Sequences that may be open on each instance. Further ones wait."""
     device: str = "cpu"
     """With "cuda" or "cuda:N", the instances are that GPU's, and get their inputs as `Tensor`s."""
+    processes: bool = False
+    """Each instance runs in a process of its own, which is replaced if it dies."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -95,6 +97,10 @@ class Model(Definition):
 
     def create_executor(self, loaded: LoadedDefinition, kind: str, device: int) -> Executor:
         """What serves one of Triton's instances of this model."""
+        if self.processes:
+            from .workers.executor import FunctionWorkerExecutor  # Few programs need its imports.
+
+            return FunctionWorkerExecutor(loaded, kind, device)
         if self.is_async:
             executor = AsyncGeneratorExecutor if self.streams else AsyncBatchExecutor
             return executor(loaded, on_gpu=kind == "GPU")
@@ -156,6 +162,7 @@ class ModelOptions(TypedDict, total=False):
     warmup: int
     stateful: bool
     max_sequences: int
+    processes: bool
     cache: bool
     device: str
     config: Mapping[str, Any]

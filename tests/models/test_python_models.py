@@ -336,6 +336,20 @@ async def test_a_sequence_brings_its_control_inputs_and_no_request_twice(tmp_pat
     assert shared.seen == [("chat", 1), ("chat", 0)]
 
 
+async def test_closing_waits_for_an_execute_that_has_already_answered(tmp_path, shared):
+    methods = """
+        def execute(self, requests):
+            requests[0].get_response_sender().send(y([1]), FINAL)
+            time.sleep(0.1)
+            __import__("shared").seen.append("returned")
+    """
+    config = "sequence_batching { oldest { max_candidate_sequences: 1 } }"
+    write_python(tmp_path, "m", methods, config)
+    async with Server(tmp_path) as server, server.sequence("m") as sequence:
+        await sequence.infer(ONE, end=True)
+    assert shared.seen == ["returned"]
+
+
 async def test_the_logger_writes_to_logging_with_the_models_line(tmp_path, caplog):
     log = "pb.Logger.log_warn('100%s') or pb.Logger.log('fine', pb.Logger.VERBOSE)"
     write_python(tmp_path, "m", answering(f"{log} or y([0])"))

@@ -7,13 +7,28 @@ from typing import Any
 
 from ..._native import Responder
 from ...errors import InvalidArgumentError, NotFoundError, shorten
-from ..loading import Executor, LoadedModel
+from ..loading import Executor, LoadedModel, Loader
 from . import utils
 from .config import ModelConfig
 from .imports import Scope
 from .instance import Instance
 
 sys.modules["triton_python_backend_utils"] = sys.modules["c_python_backend_utils"] = utils
+
+
+def load(
+    loader: Loader, name: str, version: int, folder: Path, config: dict[str, Any]
+) -> LoadedModel:
+    if "EXECUTION_ENV_PATH" in config["parameters"] and loader.host.engine:
+        utils.logger.warning(
+            "model %r runs in this Python environment: EXECUTION_ENV_PATH is ignored", name
+        )
+    processes = config["parameters"].get("processes", {}).get("string_value", "")
+    if processes.lower() == "true" and loader.host.engine:
+        from ..workers.folders import LoadedInWorkers  # Few programs need its imports.
+
+        return LoadedInWorkers(loader, name, version, folder, config)
+    return LoadedPython(loader, name, version, folder, config)
 
 
 class LoadedPython(LoadedModel):
@@ -25,10 +40,6 @@ class LoadedPython(LoadedModel):
         return self.folder / str(self.version)
 
     def complete(self) -> dict[str, Any] | None:
-        if "EXECUTION_ENV_PATH" in self.config["parameters"]:
-            utils.logger.warning(
-                "model %r runs in this Python environment: EXECUTION_ENV_PATH is ignored", self.name
-            )
         _, kind = self._spare = self._import()
         if not hasattr(kind, "auto_complete_config"):
             return None

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..._native import InferenceResponse, InferenceResponseSender, Job, Responder
 from ...errors import shorten
+from ...forms import SequenceStep
 from . import scripting
 from .errors import TritonModelException
 from .tensors import Tensor
@@ -114,12 +115,11 @@ class InferenceRequest:
             "request_id": self._id or None,
             "device": None if self._device == "cpu" else self._device,
         }
-        sequence = None
         if self._correlation_id:
             start, end = self._flags & SEQUENCE_START, self._flags & SEQUENCE_END
-            sequence = self._correlation_id, bool(start), bool(end)
+            keywords["sequence"] = SequenceStep(self._correlation_id, bool(start), bool(end))
         inputs = {tensor._name: tensor._array for tensor in self._tensors}
-        return scripting.Call(self._model, inputs, keywords, sequence)
+        return scripting.Call(self._model, inputs, keywords)
 
 
 class ReceivedRequest(InferenceRequest):

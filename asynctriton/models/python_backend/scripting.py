@@ -5,6 +5,8 @@ from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from numpy.typing import NDArray
+
 from ... import _native, errors
 from ..._native import InferenceResponse, Response, Stream
 from .errors import TritonError, TritonModelException
@@ -29,29 +31,24 @@ def calling_model() -> LoadedPython:
 @dataclass
 class Call:
     model: str
-    inputs: Mapping[str, Any]
+    inputs: Mapping[str, NDArray[Any]]
     keywords: Mapping[str, Any]
-    sequence: tuple[int | str, bool, bool] | None
 
     def __post_init__(self) -> None:
         self.host = calling_model().host
 
-    def create(self) -> _native.Call:
-        jobs = _native.current_jobs.get()
-        if jobs and jobs[0].model.would_wait_for_itself(self.model, self.keywords["version"]):
-            raise errors.InvalidArgumentError(
-                f"model {self.model!r} has one instance, so it would wait for itself"
-            )
-        call = self.host.call(self.model, self.inputs, **self.keywords)
-        if self.sequence:
-            call.join_sequence(*self.sequence)
-        return call
-
     async def run(self) -> InferenceResponse:
         try:
-            return _answer(await self.create())
+            self._check_callee()
+            return _answer(await self.host.call(self.model, self.inputs, **self.keywords))
         except _FAILURES as error:
             return _failure(error)
+
+    def stream(self) -> Stream:
+        self._check_callee()
+        # The model goes on meanwhile, and may reuse its arrays.
+        inputs = {name: array.copy() for name, array in self.inputs.items()}
+        return self.host.stream(self.model, inputs, **self.keywords)
 
     def run_blocking(self) -> InferenceResponse:
         return self.wait_for(self.run())
@@ -59,6 +56,13 @@ class Call:
     def wait_for[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
         """An async `execute` may block too: the loop that it stalls is its own."""
         return asyncio.run_coroutine_threadsafe(coroutine, self.host.loop).result()
+
+    def _check_callee(self) -> None:
+        jobs = _native.current_jobs.get()
+        if jobs and jobs[0].model.would_wait_for_itself(self.model, self.keywords["version"]):
+            raise errors.InvalidArgumentError(
+                f"model {self.model!r} has one instance, so it would wait for itself"
+            )
 
 
 class ResponseIterator:
@@ -83,9 +87,7 @@ class ResponseIterator:
 
     async def _open(self, call: Call) -> None:
         try:
-            self._native_call = call.create()
-            self._native_call.prepare(snapshot=True)  # The model goes on, and may reuse its arrays.
-            self._stream = await Stream(self._native_call).__aenter__()
+            self._stream = await call.stream().__aenter__()
         except _FAILURES as error:
             self._last = _failure(error)
 
@@ -101,8 +103,10 @@ class ResponseIterator:
         return last
 
     async def _cancel(self) -> None:
-        if self._stream:
-            self._native_call.cancel()
+        if stream := self._stream:
+            self._stream = None
+            self._last = _failure(errors.RequestCancelledError("the request was cancelled"))
+            await stream.aclose()
 
 
 def _answer(response: Response) -> InferenceResponse:

@@ -12,8 +12,13 @@ from ..._native import InferenceResponseSender as InferenceResponseSender
 from ...spec import datatype_of, dtype_of
 from . import requests
 from .config import ModelConfig as ModelConfig
+from .control import is_model_ready as is_model_ready
+from .control import load_model as load_model
+from .control import unload_model as unload_model
 from .errors import TritonError as TritonError
 from .errors import TritonModelException as TritonModelException
+from .metrics import Metric as Metric
+from .metrics import MetricFamily as MetricFamily
 from .requests import InferenceRequest as InferenceRequest
 from .requests import InferenceTrace as InferenceTrace
 from .requests import PreferredMemory as PreferredMemory
