@@ -1,6 +1,6 @@
 # The part of triton_python_backend_utils that runs once for each response. The rest is Python.
 
-from asynctriton.models.python_backend.errors import TritonError as ResponseError, TritonModelException
+from asynctriton.models.python_backend.errors import TritonError as ResponseError, TritonModelException, as_text
 
 
 cdef class NamedArray:
@@ -9,10 +9,10 @@ cdef class NamedArray:
     cdef readonly str _name
     cdef readonly object _array  # A numpy array, or a Tensor on a GPU.
 
-    def __init__(self, str name not None, numpy_array):
+    def __init__(self, name, numpy_array):
         if numpy_array is None:
             raise TritonModelException(f"tensor {name!r}: expected an array, got None")
-        self._name = name
+        self._name = name if type(name) is str else as_text(name)
         if not PyArray_CheckExact(numpy_array):
             if type(numpy_array) is Tensor:
                 self._array = numpy_array

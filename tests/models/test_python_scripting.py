@@ -43,7 +43,7 @@ CALLER = """
         return [text(await result if asyncio.iscoroutine(result) else result)]
 
     def request(self, model, value, **keywords):
-        inputs = [pb.Tensor("x", np.array([value]))]
+        inputs = [pb.Tensor(b"x", np.array([value]))]
         return pb.InferenceRequest(model_name=model, inputs=inputs, **keywords)
 
     def read(self, response):
@@ -53,7 +53,7 @@ CALLER = """
 
     def plain(self):
         keywords = dict(request_id="r", parameters={"a": 1}, requested_output_names=["y"])
-        response = self.request("double", 4, model_version=1, **keywords).exec()
+        response = self.request(b"double", 4, model_version=1, **keywords).exec()
         return [self.read(response), json.loads(response.parameters())]
 
     async def together(self):

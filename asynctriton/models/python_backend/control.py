@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from ... import errors
-from .errors import TritonModelException
+from .errors import TritonModelException, as_text
 from .scripting import calling_model
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | None = None) -> None:
+    model_name = as_text(model_name)
     if model_name == calling_model().name:
         raise TritonModelException(f"model {model_name!r} can't load itself")
     paths = {key.removeprefix("file:"): data for key, data in files.items()} if files else None
@@ -23,6 +24,7 @@ def load_model(model_name: str, config: str = "", files: Mapping[str, bytes] | N
 
 def unload_model(model_name: str, unload_dependents: bool = False) -> None:
     """Returns when the model has gone, unless it is the one that calls."""
+    model_name = as_text(model_name)
     if model_name == calling_model().name:
         _on_server(_unload_later, model_name, unload_dependents)
     else:
@@ -30,7 +32,7 @@ def unload_model(model_name: str, unload_dependents: bool = False) -> None:
 
 
 def is_model_ready(model_name: str, model_version: str | int = "") -> bool:
-    return _on_server(_is_ready, model_name, int(model_version or -1))
+    return _on_server(_is_ready, as_text(model_name), int(model_version or -1))
 
 
 def _on_server[T](function: Callable[..., T], *arguments: object) -> T:
@@ -58,4 +60,4 @@ def _unload_later(engine: Engine, name: str, dependents: bool) -> None:
 
 
 def _is_ready(engine: Engine, name: str, version: int) -> bool:
-    return name in engine.dispatcher.routes and engine.repository.is_ready(name, version)
+    return name in engine.dispatcher.routes and engine.repository.catalog.is_ready(name, version)

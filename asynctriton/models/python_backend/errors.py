@@ -3,6 +3,11 @@
 from ...errors import ErrorCode
 
 
+def as_text(value: object) -> str:
+    """NVIDIA's backend takes bytes wherever it takes a str, and names often come from tensors."""
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
 class TritonModelException(Exception):
     """Raised from `execute`, it fails every request of the batch that has no answer yet."""
 
@@ -25,7 +30,7 @@ class TritonError:
     CANCELLED = ErrorCode.CANCELLED
 
     def __init__(self, message: str, code: int = ErrorCode.INTERNAL) -> None:
-        self._message = str(message)
+        self._message = as_text(message)
         self._code = ErrorCode(code)
 
     def message(self) -> str:

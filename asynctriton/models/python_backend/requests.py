@@ -10,7 +10,7 @@ from ..._native import InferenceResponse, InferenceResponseSender, Job, Responde
 from ...errors import shorten
 from ...forms import SequenceStep
 from . import scripting
-from .errors import TritonModelException
+from .errors import TritonModelException, as_text
 from .tensors import Tensor
 
 SEQUENCE_START, SEQUENCE_END = 1, 2
@@ -51,11 +51,13 @@ class InferenceRequest:
         trace: InferenceTrace | None = None,
         parameters: Mapping[str, Any] | None = None,
     ) -> None:
-        self._id = request_id
-        self._correlation_id = correlation_id
+        self._id = as_text(request_id)
+        self._correlation_id = (
+            as_text(correlation_id) if isinstance(correlation_id, bytes) else correlation_id
+        )
         self._tensors = list(inputs)
-        self._outputs = list(requested_output_names)
-        self._model = model_name
+        self._outputs = list(map(as_text, requested_output_names))
+        self._model = as_text(model_name)
         self._version = model_version
         self._flags = flags
         self._timeout = timeout

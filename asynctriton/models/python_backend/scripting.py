@@ -5,6 +5,7 @@ from collections.abc import Coroutine, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ... import _native, errors
@@ -47,7 +48,10 @@ class Call:
     def stream(self) -> Stream:
         self._check_callee()
         # The model goes on meanwhile, and may reuse its arrays.
-        inputs = {name: array.copy() for name, array in self.inputs.items()}
+        inputs = {
+            name: array.copy() if isinstance(array, np.ndarray) else array
+            for name, array in self.inputs.items()
+        }
         return self.host.stream(self.model, inputs, **self.keywords)
 
     def run_blocking(self) -> InferenceResponse:
