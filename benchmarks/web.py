@@ -12,13 +12,15 @@ import asyncio
 import json
 import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import contextmanager
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -45,7 +47,7 @@ function done(total, latency)
 end
 """
 TRITON_CONFIG = """
-backend: "python" max_batch_size: 64 dynamic_batching {} instance_group { kind: KIND_CPU }
+backend: "python" instance_group { kind: KIND_CPU }
 input { name: "IN" data_type: TYPE_FP32 dims: -1 }
 output { name: "OUT" data_type: TYPE_FP32 dims: -1 }
 """
@@ -75,7 +77,7 @@ def free_port():
 
 @contextmanager
 def running(command, url, body, **environment):
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "process_group": 0}
     process = subprocess.Popen(list(map(str, command)), env=os.environ | environment, **quiet)
     try:
         request = urllib.request.Request(url, body.encode(), {"Content-Type": "application/json"})
@@ -89,9 +91,14 @@ def running(command, url, body, **environment):
                 if process.poll() is not None or time.monotonic() > deadline:
                     sys.exit(f"{command} did not start")
                 time.sleep(0.05)
-        yield
+        yield process.pid
     finally:
-        process.terminate()
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+            os.killpg(process.pid, signal.SIGCONT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(3)
+            os.killpg(process.pid, signal.SIGKILL)  # LitServe leaves its workers behind.
         process.wait()
 
 
@@ -106,7 +113,10 @@ def command_for(name, port, arguments, scratch):
     if name == "tritonserver":
         (folder := scratch / "models/nothing/1").mkdir(parents=True, exist_ok=True)
         (folder / "model.py").write_text(TRITON_MODEL)
-        (folder.parent / "config.pbtxt").write_text(TRITON_CONFIG)
+        batching = f"max_batch_size: {arguments.batch} dynamic_batching {{}}"
+        (folder.parent / "config.pbtxt").write_text(
+            TRITON_CONFIG + batching * bool(arguments.batch)
+        )
         flags = ["--http-address=127.0.0.1", "--allow-grpc=false", "--allow-metrics=false"]
         repository = f"--model-repository={scratch / 'models'}"
         return [*shlex.split(arguments.tritonserver), repository, f"--http-port={port}", *flags]
@@ -120,20 +130,32 @@ def under_load(arguments, scratch):
     else:
         path = "/v2/models/nothing/infer"
         data = np.random.default_rng(0).random(arguments.floats).round(6).tolist()
-        bodies = [
-            {"inputs": [{"name": "IN", "datatype": "FP32", "shape": [1, len(data)], "data": data}]}
-        ]
+        shape = [1] * bool(arguments.batch) + [len(data)]
+        bodies = [{"inputs": [{"name": "IN", "datatype": "FP32", "shape": shape, "data": data}]}]
     (script := scratch / "load.lua").write_text(WRK_SCRIPT)
     (lines := scratch / "bodies").write_text("\n".join(map(json.dumps, bodies)))
-    for name in arguments.contenders:
-        url = f"http://127.0.0.1:{(port := free_port())}{path}"
-        command = command_for(name, port, arguments, scratch)
-        with running(command, url, json.dumps(bodies[0]), PEER=name.partition(":")[0]):
-            for clients in 1, 64:
-                load = f"wrk -t1 -c{clients} -d{arguments.seconds} --timeout 30 -s".split()
-                output = subprocess.check_output([*load, script, url, "--", lines], text=True)
-                rate, p50, p99, errors = map(float, output.splitlines()[-1].split())
-                report(name, clients, rate, p50 / 1e3, p99 / 1e3, f"{errors:.0f} errors")
+    with ExitStack() as stack:
+        servers, results = {}, defaultdict(list)
+        for name in arguments.contenders:
+            url = f"http://127.0.0.1:{(port := free_port())}{path}"
+            command = command_for(name, port, arguments, scratch)
+            settings = {"PEER": name.partition(":")[0], "BATCH": str(arguments.batch)}
+            group = stack.enter_context(running(command, url, json.dumps(bodies[0]), **settings))
+            servers[name] = url, group
+            os.killpg(group, signal.SIGSTOP)  # Some peers poll while they are idle.
+        for _ in range(arguments.rounds):
+            for name, (url, group) in servers.items():
+                os.killpg(group, signal.SIGCONT)
+                for clients in arguments.clients:
+                    load = f"wrk -t1 -c{clients} -d{arguments.seconds} --timeout 30 -s".split()
+                    output = subprocess.check_output([*load, script, url, "--", lines], text=True)
+                    results[name, clients].append([*map(float, output.splitlines()[-1].split())])
+                    time.sleep(results[name, clients][-1][2] / 1e6)  # Lets the last requests end.
+                os.killpg(group, signal.SIGSTOP)
+    for (name, clients), rounds in results.items():
+        (rate, p50, p99, _), errors = np.median(rounds, axis=0), np.sum(rounds, axis=0)[3]
+        rates = ", ".join(f"{each[0]:.0f}" for each in rounds)
+        report(name, clients, rate, p50 / 1e3, p99 / 1e3, f"({rates}) {errors:.0f} errors")
 
 
 def report(name, clients, rate, p50, p99, note=""):
@@ -178,7 +200,10 @@ def main():
     )
     parser.add_argument("workload", choices=["embeddings", "nothing", "tokens"])
     parser.add_argument("contenders", nargs="*", default=["ours"])
-    parser.add_argument("--seconds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 64])
+    parser.add_argument("--batch", type=int, default=0, help="`nothing`'s max_batch_size")
     parser.add_argument("--floats", type=int, default=4, help="the size of `nothing`'s input")
     parser.add_argument(
         "--tritonserver", default="tritonserver", help="with NVIDIA's Python backend"

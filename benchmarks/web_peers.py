@@ -17,7 +17,9 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 FLOATS = Spec("float32", (-1,))
 
 
-@model(inputs={"IN": FLOATS}, outputs={"OUT": FLOATS}, max_batch_size=64)
+@model(
+    inputs={"IN": FLOATS}, outputs={"OUT": FLOATS}, max_batch_size=int(os.environ.get("BATCH", 0))
+)
 def nothing(IN):
     return {"OUT": IN}
 
