@@ -1,7 +1,7 @@
 """Times `asynctriton serve` beside its peers. It needs wrk, and the peers that you name.
 
 python benchmarks/web.py embeddings ours fastapi:2 fastapi:1 mosec:1 mosec:8 litserve:1 litserve:8
-python benchmarks/web.py nothing ours bare bare_infer tritonserver --tritonserver "COMMAND"
+python benchmarks/web.py nothing ours granian bare bare_infer tritonserver --tritonserver "COMMAND"
 python benchmarks/web.py tokens
 
 After the colon come FastAPI's onnxruntime threads, and the others' batch size.

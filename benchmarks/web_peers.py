@@ -111,6 +111,19 @@ def run_bare_infer(port):
     on_uvicorn(app, port)
 
 
+def our_app():
+    from asynctriton.web import App
+
+    return App(Server(models=[nothing]))
+
+
+def run_granian(port):
+    """Our app on the other HTTP server that we weighed."""
+    from granian import Granian
+
+    Granian("web_peers:our_app", HOST, port, interface="asgi", loop="uvloop", factory=True).serve()
+
+
 # Both peers pickle their classes by name, for their worker processes.
 if PEER == "mosec":
     import mosec

@@ -101,7 +101,7 @@ class EventStream(responses.Response):
         items = aiter(self._content)
         try:
             async for item in items:
-                yield event(flatten(item) if isinstance(item, Response) else item)
+                yield event(flatten(await item.to("cpu")) if isinstance(item, Response) else item)
         except Exception as error:
             if self._has_started:
                 yield event({"detail": for_client(error).message}, b"error")

@@ -18,7 +18,13 @@ from .errors import HttpError
 
 MAX_DEPTH = 64
 
-_STRING_OR_NON_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|NaN|-?Infinity', re.DOTALL)
+_UP_TO_NON_FINITE = re.compile(
+    rb"""
+    ( (?: [^"NI-]++ | "(?:[^"\\]++|\\.)*+"? | (?!NaN|-?Infinity). )*+ )
+    ( NaN | -?Infinity )?
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")
 
@@ -26,10 +32,10 @@ _STEPS = bytes.maketrans(b'"[{]}', b"\x00\x01\x01\xff\xff")
 class NonFinite(msgspec.Struct, gc=False):
     """Stands for a bare NaN or Infinity, so that only a type which allows one accepts it."""
 
-    non_finite: Literal["NaN", "Infinity", "-Infinity"]
+    text: Literal["NaN", "Infinity", "-Infinity"] = msgspec.field(name="~")
 
     def __float__(self) -> float:
-        return float(self.non_finite)
+        return float(self.text)
 
 
 def read_body[T](decoder: msgspec.json.Decoder[T], body: bytes) -> T:
@@ -40,7 +46,7 @@ def read_body[T](decoder: msgspec.json.Decoder[T], body: bytes) -> T:
         except msgspec.DecodeError as error:
             if isinstance(error, msgspec.ValidationError):
                 raise
-            return decoder.decode(_STRING_OR_NON_FINITE.sub(_stand_in, body))
+            return decoder.decode(_with_stand_ins(body))
     except msgspec.ValidationError as error:
         field = re.search(r"`\$\.(\w+)|field `(\w+)`$", str(error))
         culprit = field[1] or field[2] if field else None
@@ -57,8 +63,13 @@ def read_part[T](decoder: msgspec.json.Decoder[T], part: Buffer, what: str) -> T
         raise HttpError(400, f"{what} is invalid: {error}") from None
 
 
-def _stand_in(match: re.Match[bytes]) -> bytes:
-    return match[0] if match[0].startswith(b'"') else b'{"non_finite":"%b"}' % match[0]
+def _with_stand_ins(body: bytes) -> Buffer:
+    changed = bytearray()
+    for match in _UP_TO_NON_FINITE.finditer(body):
+        changed += match[1]
+        if match[2]:
+            changed += b'{"~":"%b"}' % match[2]
+    return changed
 
 
 def _check_depth(body: bytes) -> None:

@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Mount, Route
 from starlette.testclient import TestClient
-from support import eventually
+from support import eventually, run_python
 from web.served import Held, client_of, connection, double, events_in, on_uvicorn, post, request
 from web.served import words as words_model
 
@@ -184,3 +184,30 @@ async def test_the_app_starts_and_closes_its_server_on_any_asgi_server():
     async with on_uvicorn(App(server)) as port, httpx2.AsyncClient(trust_env=False) as client:
         assert (await client.get(f"http://127.0.0.1:{port}/v2/models/double/ready")).is_success
     assert not await server.is_live()
+
+
+def test_an_app_preloaded_before_a_fork_works_in_each_worker():
+    program = """
+        import os, warnings
+        from fastapi import FastAPI
+        from fastapi.testclient import TestClient
+        from asynctriton import Server, Spec, model
+        from asynctriton.web import attach
+
+        ports = {"x": Spec("int64")}
+        echo = model(name="echo", inputs=ports, outputs=ports)(lambda x: {"x": x})
+        server = attach(app := FastAPI(), Server(models=[echo]))
+
+        @app.get("/")
+        async def answer(x: int):
+            return (await server.infer("echo", {"x": x}))["x"].item()
+
+        warnings.simplefilter("ignore", DeprecationWarning)  # numpy has threads.
+        for worker in range(2):
+            if not os.fork():
+                with TestClient(app) as client:
+                    print(client.get(f"/?x={worker}").text, flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    assert run_python(program).stdout == "0\n1\n"
