@@ -87,8 +87,9 @@ class Client:
     def stream(self, model: str, inputs: Inputs, **keywords: Any) -> Generator[Response]:
         """`Server.stream`. Closing or dropping the generator cancels the request."""
         queue: SimpleQueue[Any] = SimpleQueue()
-        cancel = self._submit(self._pump(queue.put, model, inputs, keywords), queue)
+        work = _Work(self._pump(queue.put, model, inputs, keywords), queue)
         try:
+            self._submit(work)
             while not isinstance(item := queue.get(), asyncio.Task):
                 if isinstance(item, asyncio.Event):
                     with suppress(UnavailableError):  # Then the task's end is on its way.
@@ -96,18 +97,20 @@ class Client:
                 else:
                     yield item
         except BaseException:
-            cancel()
+            self._cancel(work)
             raise
         _outcome(item)
 
     def run[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Waits for any other call, such as `server.load(...)`. Ctrl-C cancels it."""
+        check_type("run", coroutine, Coroutine, "a coroutine")
         queue: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
-        cancel = self._submit(coroutine, queue)
+        work = _Work(coroutine, queue)
         try:
+            self._submit(work)  # Inside, since Ctrl-C may come before it returns.
             task = queue.get()
         except BaseException:
-            cancel()
+            self._cancel(work)
             raise
         return _outcome(task)
 
@@ -125,38 +128,18 @@ class Client:
                     put(reached := asyncio.Event())
                     await reached.wait()
 
-    def _submit(
-        self, coroutine: Coroutine[Any, Any, Any], queue: SimpleQueue[Any]
-    ) -> Callable[[], None]:
-        """Starts a task that joins the queue when it is done, and returns what cancels it.
+    def _submit(self, work: _Work) -> None:
+        if self._loop and asyncio._get_running_loop() is self._loop:
+            raise InvalidArgumentError("this would block the client's own loop: use await")
+        self._call_soon(work.start)
+        work.is_submitted = True
 
-        The portal's own calls would cost two more trips between the threads.
-        """
-        task: asyncio.Task[Any] | None = None
-
-        def start() -> None:
-            nonlocal task
-            task = asyncio.create_task(coroutine, eager_start=True)
-            task.add_done_callback(queue.put)
-
-        def abandon() -> None:
-            if task and not task.cancel() and not task.cancelled():
-                task.exception()  # Nobody is left to tell.
-
-        def cancel() -> None:
-            with suppress(UnavailableError):
-                self._call_soon(abandon)
-
+    def _cancel(self, work: _Work) -> None:
         try:
-            check_type("run", coroutine, Coroutine, "a coroutine")
-            if self._loop and asyncio._get_running_loop() is self._loop:
-                raise InvalidArgumentError("this would block the client's own loop: use await")
-            self._call_soon(start)
-        except UnavailableError, InvalidArgumentError:
-            with suppress(AttributeError):
-                coroutine.close()
-            raise
-        return cancel
+            self._call_soon(work.abandon)
+        except UnavailableError:  # The loop has cancelled its tasks, or is about to.
+            if not work.is_submitted:
+                work.coroutine.close()
 
     def _call_soon(self, callback: Callable[[], object]) -> None:
         if self._pid != os.getpid():
@@ -165,6 +148,29 @@ class Client:
             if self._loop is None:
                 raise UnavailableError("the client is not running: use `with Client(...)`")
             self._loop.call_soon_threadsafe(callback)
+
+
+class _Work:
+    """A task on the portal's loop, which joins a queue when it is done.
+
+    The portal's own calls would cost two more trips between the threads.
+    """
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any], queue: SimpleQueue[Any]) -> None:
+        self.coroutine = coroutine
+        self.is_submitted = False
+        self._queue = queue
+        self._task: asyncio.Task[Any] | None = None
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self.coroutine, eager_start=True)
+        self._task.add_done_callback(self._queue.put)
+
+    def abandon(self) -> None:
+        if self._task is None:
+            self.coroutine.close()
+        elif not self._task.cancel() and not self._task.cancelled():
+            self._task.exception()  # Nobody is left to tell.
 
 
 def _size_of(array: Any) -> int:

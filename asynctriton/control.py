@@ -28,7 +28,7 @@ class ModelControl(ServerBase):
 
         `config`, in Triton's JSON form, takes the place of config.pbtxt. `files` is the model's
         whole folder, by relative path. A loaded model of that name is replaced, and goes on
-        serving until then, or if the load fails.
+        serving until then.
         """
         repository = self._changeable()
         await self._use(repository.load, model, asyncio.get_running_loop(), config, files)

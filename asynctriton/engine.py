@@ -16,7 +16,7 @@ from . import _native
 from .cache import cache_settings
 from .core.library import CONTAINER, open_library
 from .core.log import logger, process_log
-from .core.settings import Call, check_release, has_detailed_metrics, triton_settings
+from .core.settings import Call, check_release, triton_settings
 from .errors import AlreadyExistsError, InternalError, UnavailableError, UnsupportedError
 from .folders import Folders, existing_folder
 from .models.host import Host
@@ -177,7 +177,6 @@ class Engine:
                 library.call("ServerOptionsSetBufferManagerThreadCount", options, c_uint(threads))
             _delete_stopped_servers()
             self.server = library.create("ServerNew", options)
-            library.counts_requests |= has_detailed_metrics(self.options)
             _buffer_threads = threads or _buffer_threads
         try:
             check_release(self.options, self.metadata().version)

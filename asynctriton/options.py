@@ -102,11 +102,9 @@ class Options:
 
     # Monitoring
     metrics: bool = True
-    """Report each model's requests and their times in `Server.metrics()`. It costs them nothing."""
-    failure_reasons: bool = False
-    """Label failures by cause. With this or any of the next four, each request costs more."""
+    """Count each model's requests and their times for `Server.metrics()`."""
     latency_summaries: bool | Mapping[float, float] = False
-    """Add quantiles of those times. A mapping gives each quantile its allowed error."""
+    """Add quantiles of those times, which is slow. A mapping gives each its allowed error."""
     latency_histograms: bool = False
     """Add a histogram of the time to the first response. It needs Triton 2.52."""
     cpu_metrics: bool = False
@@ -189,7 +187,6 @@ class ServerOptions(TypedDict, total=False):
     peer_access: bool
     buffer_threads: int
     metrics: bool
-    failure_reasons: bool
     latency_summaries: bool | Mapping[float, float]
     latency_histograms: bool
     cpu_metrics: bool

@@ -1,66 +1,75 @@
 """What metrics cost: Triton's on small requests, and your own beside prometheus_client's."""
 
 import asyncio
+import functools
 import statistics
-import sys
-import tempfile
 import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from contextlib import ExitStack
 
 import numpy as np
 import prometheus_client
 
-from asynctriton import Server, metrics
+from asynctriton import Server, Spec, metrics, model
+from asynctriton.blocking import Client
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from support import ROOT, compile_backend, probe_config, write_model
-
-ROUNDS = 9
-SECONDS = 0.5
+ROUNDS = 80
+SECONDS = 0.05
 IN_FLIGHT = 64
 SETTINGS = {
     "metrics off": {"metrics": False},
     "metrics on": {"metrics": True},
-    "failure_reasons": {"failure_reasons": True},
     "latency_summaries": {"latency_summaries": True},
 }
 
 
-async def requests_per_second(folder, options):
-    inputs = {"x": np.arange(16, dtype=np.float32)}
+@model(
+    inputs={"x": Spec("float32", (16,))},
+    outputs={"y": Spec("float32", (16,))},
+    max_batch_size=IN_FLIGHT,
+)
+def echo(x):
+    return {"y": x}
+
+
+@functools.cache
+def client_for(setting):
+    return Client(Server(models=[echo], **SETTINGS[setting])).start()
+
+
+async def requests_per_second(server):
+    inputs = {"x": np.arange(16, dtype=np.float32)[None]}
 
     async def call_until(deadline):
         done = 0
         while time.perf_counter() < deadline:
-            assert (await server.infer("echo", inputs))["x_out"][-1] == 15
+            assert (await server.infer("echo", inputs))["y"][0, -1] == 15
             done += 1
         return done
 
-    async with Server(folder / "models", backend_directory=folder, **options) as server:
-        start = time.perf_counter()
-        counts = await asyncio.gather(*(call_until(start + SECONDS) for _ in range(IN_FLIGHT)))
-        return sum(counts) / (time.perf_counter() - start)
+    start = time.perf_counter()
+    counts = await asyncio.gather(*(call_until(start + SECONDS) for _ in range(IN_FLIGHT)))
+    return sum(counts) / (time.perf_counter() - start)
 
 
-def measure(folder, options):
-    return asyncio.run(requests_per_second(folder, options))
+def measure(setting):
+    client = client_for(setting)
+    return client.run(requests_per_second(client.server))
 
 
-def compare_servers(folder):
-    compile_backend(ROOT / "tests/backends/probe.c", folder)
-    write_model(folder / "models", "echo", probe_config())
-    # Once on, Triton's metrics stay on for the life of the process.
-    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+def compare_servers():
+    # Triton's counters stay on for the life of a process. Short turns even out the noise.
+    with ExitStack() as stack:
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1)) for name in SETTINGS}
         rounds = [
-            [pool.submit(measure, folder, options).result() for options in SETTINGS.values()]
+            [pool.submit(measure, name).result() for name, pool in pools.items()]
             for _ in range(ROUNDS)
         ]
     for at, name in enumerate(SETTINGS):
         rate = statistics.median(each[at] for each in rounds)
-        ratio = statistics.median(each[at] / each[0] for each in rounds)
-        print(f"{name:24} {rate:9,.0f} requests/s  {ratio:.2f}x")
+        low, ratio, high = statistics.quantiles(each[at] / each[0] for each in rounds)
+        print(f"{name:18} {rate:9,.0f} requests/s  {ratio:.2f}x (quartiles {low:.2f}, {high:.2f})")
 
 
 def compare_updates():
@@ -82,6 +91,5 @@ def compare_updates():
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        compare_servers(Path(scratch))
+    compare_servers()
     compare_updates()

@@ -32,9 +32,6 @@ type PathLike = str | os.PathLike[str]
 
 
 class Library:
-    counts_requests = False
-    """Whether Triton keeps its own counters. Once on, they stay on for the process."""
-
     def __init__(self, path: Path) -> None:
         self.path = path
         # CDLL holds the GIL through the slow first load; a foreign call doesn't.

@@ -56,12 +56,12 @@ class Log:
             # These act at once on the process's logger, whichever options they are given.
             with library.server_options() as options:
                 for name, value in [
-                    ("Error", ctypes.c_bool(True)),
-                    ("Warn", ctypes.c_bool(level <= logging.WARNING)),
-                    ("Info", ctypes.c_bool(level <= logging.INFO)),
-                    ("Verbose", max(logging.DEBUG + 1 - level, 0)),
+                    ("SetLogError", ctypes.c_bool(True)),
+                    ("SetLogWarn", ctypes.c_bool(level <= logging.WARNING)),
+                    ("SetLogInfo", ctypes.c_bool(level <= logging.INFO)),
+                    ("SetLogVerbose", max(logging.DEBUG + 1 - level, 0)),
                 ]:
-                    library.call(f"ServerOptionsSetLog{name}", options, value)
+                    library.call(f"ServerOptions{name}", options, value)
 
     def forward(self) -> None:
         """Hands `logging` what Triton has written since the last call."""

@@ -23,13 +23,6 @@ _EVERY_DEVICE = -1
 _MOST_GPUS = 64
 _MOST_THREADS = 1024
 _RATE_LIMITERS = ("off", "execution_count")
-_DETAILS = (
-    "failure_reasons",
-    "latency_summaries",
-    "latency_histograms",
-    "cpu_metrics",
-    "gpu_metrics",
-)
 _NEEDED_RELEASES = {"latency_histograms": (2, 52)}
 
 
@@ -45,10 +38,6 @@ def triton_settings(options: Options) -> list[Call]:
     """Each function to call, with its arguments."""
     groups = _loading, _scheduling, _memory, _monitoring
     return [(name, *map(to_c, rest)) for group in groups for name, *rest in group(options)]
-
-
-def has_detailed_metrics(options: Options) -> bool:
-    return any(getattr(options, name) for name in _DETAILS)
 
 
 def check_release(options: Options, version: str) -> None:
@@ -132,9 +121,10 @@ def _memory(options: Options) -> Iterator[Call]:
 
 
 def _monitoring(options: Options) -> Iterator[Call]:
-    if has_detailed_metrics(options) and not options.metrics:
-        raise InvalidArgumentError(f"metrics: it can't be off with any of {', '.join(_DETAILS)}")
-    yield "SetMetrics", c_bool(has_detailed_metrics(options))
+    for name in "latency_summaries", "latency_histograms", "cpu_metrics", "gpu_metrics":
+        if getattr(options, name) and not options.metrics:
+            raise InvalidArgumentError(f"{name}: it needs metrics=True")
+    yield "SetMetrics", c_bool(options.metrics)
     yield "SetCpuMetrics", c_bool(options.cpu_metrics)
     yield "SetGpuMetrics", c_bool(options.gpu_metrics)
     interval = _within("metrics_interval", options.metrics_interval, 0.01, 60, whole=False)

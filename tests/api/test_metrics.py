@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
-from support import eventually, run_python
+from support import eventually
 
 from asynctriton import AlreadyExistsError, InvalidArgumentError, Server, Spec, live_objects, model
 from asynctriton.metrics import Counter, Gauge, Histogram
@@ -44,62 +44,10 @@ async def test_with_metrics_off_no_counter_claims_to_be_zero(serve):
     assert "nv_" not in text and "asynctriton_requests_in_flight" in text
 
 
-COUNT_IN_A_NEW_PROCESS = """
-    import ast, asyncio, sys
-    from asynctriton import Server, Spec, model
-
-    tensors = {"inputs": {"x": Spec("int32")}, "outputs": {"y": Spec("int32")}}
-
-    @model(**tensors, max_batch_size=4, cache=True, config={"metric_tags": {"team": 'a"},b'}})
-    def positive(x):
-        assert x.min() > 0
-        return {"y": x}
-
-    async def main():
-        options = ast.literal_eval(sys.argv[1])
-        async with Server(models=[positive], response_cache=1 << 20, **options) as server:
-            for x in [1, 2], [3], [3], [0]:
-                await asyncio.gather(server.infer("positive", {"x": x}), return_exceptions=True)
-            await asyncio.sleep(0.05)
-            print(await server.metrics())
-
-    asyncio.run(main())
-"""
-
-
-def counted_with(**options):
-    """Once on, Triton's own counters stay on, so each count has a process to itself."""
-    families = text_string_to_metric_families(run_python(COUNT_IN_A_NEW_PROCESS, options).stdout)
-    return {family.name: family.samples for family in families}
-
-
-def test_the_default_counters_agree_with_those_that_triton_keeps_itself():
-    derived, kept = (
-        counted_with(),
-        counted_with(failure_reasons=True, latency_summaries={0.75: 0.01}),
-    )
-    for name in (
-        "inference_request_success",
-        "inference_count",
-        "inference_exec_count",
-        "cache_num_hits_per_model",
-        "cache_num_misses_per_model",
-    ):
-        assert derived[f"nv_{name}"] == kept[f"nv_{name}"] and kept[f"nv_{name}"][0].value
-    [failures] = derived["nv_inference_request_failure"]
-    assert failures.value == 1 and failures.labels == {
-        "_team": 'a"},b',
-        "model": "positive",
-        "version": "1",
-    }
-    assert [
-        each.labels["reason"] for each in kept["nv_inference_request_failure"] if each.value
-    ] == ["BACKEND"]
-    assert 1 < derived["nv_inference_request_duration_us"][0].value < 5e6
-    assert {each.labels.get("quantile") for each in kept["nv_inference_queue_summary_us"]} == {
-        None,
-        "0.75",
-    }
+async def test_summaries_have_the_quantiles_asked_for(serve):
+    async with serve(latency_summaries={0.75: 0.01}) as server:
+        found = await samples(server, "nv_inference_queue_summary_us")
+    assert {labels["quantile"] for labels, _ in found} == {"0.75"}
 
 
 async def test_requests_in_flight_and_the_pool_are_reported(serve, probe):
