@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Coroutine, Generator
 from contextlib import ExitStack, suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from types import TracebackType
 from typing import Any, Self
 
@@ -90,7 +90,7 @@ class Client:
         work = _Work(self._pump(queue.put, model, inputs, keywords), queue)
         try:
             self._submit(work)
-            while not isinstance(item := queue.get(), asyncio.Task):
+            while not isinstance(item := _take(queue), asyncio.Task):
                 if isinstance(item, asyncio.Event):
                     with suppress(UnavailableError):  # Then the task's end is on its way.
                         self._call_soon(item.set)
@@ -108,7 +108,7 @@ class Client:
         work = _Work(coroutine, queue)
         try:
             self._submit(work)  # Inside, since Ctrl-C may come before it returns.
-            task = queue.get()
+            task = _take(queue)
         except BaseException:
             self._cancel(work)
             raise
@@ -171,6 +171,15 @@ class _Work:
             self.coroutine.close()
         elif not self._task.cancel() and not self._task.cancelled():
             self._task.exception()  # Nobody is left to tell.
+
+
+def _take[T](queue: SimpleQueue[T]) -> T:
+    while True:
+        try:
+            # A signal that comes just before a wait begins is not handled until it ends.
+            return queue.get(timeout=0.1)
+        except Empty:
+            pass
 
 
 def _size_of(array: Any) -> int:
