@@ -129,8 +129,9 @@ cdef class Call(Pending):
                 return check(triton.ServerInferAsync(self.dispatcher.server, request, trace))
         except TritonError as refusal:
             self.end(refusal.with_traceback(None))
+        finally:
+            entry_to_look_up = 0  # A reload may have turned the cache off.
         # No callback follows a refusal.
-        entry_to_look_up = 0
         self.flight.request = NULL
         if request:
             triton.InferenceRequestDelete(request)
