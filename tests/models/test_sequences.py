@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -181,3 +182,30 @@ async def test_misuse_is_named(serve):
                 await spell(server, 1, id=5)
         with pytest.raises(InvalidArgumentError, match="has ended"):
             await sequence.infer({"x": 1})
+
+
+@pytest.mark.one_loop
+async def test_replacing_a_stateful_model_during_a_request_is_safe():
+    """Triton crashes if it frees such a model before the instance's thread is back at its queue."""
+    entered, gate = threading.Event(), threading.Event()
+
+    class Lingering(dict):
+        def __del__(self):
+            time.sleep(0.1)  # After the response has gone, and with it the last request.
+
+    def slow(x):
+        entered.set()
+        gate.wait()
+        return Lingering(y=x)
+
+    def make():
+        return model(name="f", **SCALARS, stateful=True)(slow)
+
+    async with Server(models=[make()]) as server:
+        step = asynctriton.SequenceStep(1, start=True, end=True)
+        request = asyncio.create_task(server.infer("f", {"x": 5}, sequence=step))
+        await eventually(entered.is_set)
+        await server.load(make())
+        gate.set()
+        assert (await request)["y"] == 5
+        await eventually(lambda: asynctriton.live_objects()["models"] == 1)
