@@ -25,7 +25,7 @@ class Options:
     """The name in the server's metadata."""
 
     # Requests
-    max_in_flight: int = 1024
+    max_in_flight: int = 512
     """Requests that one model may have inside Triton. Further callers wait their turn."""
     max_bytes_in_flight: int = 1 << 30
     """The same, for the size of their inputs. A larger request runs alone."""

@@ -40,7 +40,7 @@ class Model(Definition):
     """How many requests of zeros each instance answers before the model is ready."""
     stateful: bool = False
     """Requests come in sequences, each with its own `state`."""
-    max_sequences: int = 1024
+    max_sequences: int = 512
     """Sequences that may be open on each instance. Further ones wait."""
     device: str = "cpu"
     """With "cuda" or "cuda:N", the instances are that GPU's, and get their inputs as `Tensor`s."""
