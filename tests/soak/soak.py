@@ -122,7 +122,15 @@ class User:
         assert isinstance(killed, TritonError)
 
     async def run(self, deadline, counts):
-        often = [self.infer, self.infer, self.blocking, self.map, self.stream, self.sequence, self.http]
+        often = [
+            self.infer,
+            self.infer,
+            self.blocking,
+            self.map,
+            self.stream,
+            self.sequence,
+            self.http,
+        ]
         actions = [*often, self.dropped_connection, self.reload, self.kill_worker]
         weights = [100] * len(often) + [20, 3, 1]
         while time.monotonic() < deadline:
@@ -184,6 +192,7 @@ def main():
         (version / "model.py").write_text(models.MODEL_PY)
         (version.parent / "config.pbtxt").write_text(models.CONFIG)
         logging.getLogger("asynctriton").setLevel(logging.CRITICAL)  # The failures are on purpose.
+        logging.getLogger("asyncio").setLevel(logging.ERROR)  # So are the dropped connections.
         asyncio.run(soak(repository, arguments.seconds, arguments.seed))
     gc.collect()
     assert not any(asynctriton.live_objects().values()), asynctriton.live_objects()
