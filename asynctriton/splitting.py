@@ -51,10 +51,10 @@ class SplitCall:
         keywords: Mapping[str, Any],
         parts: Iterable[Mapping[str, Any]],
     ) -> None:
-        if keywords.get("device") not in (None, "cpu"):
+        if (keywords.get("device") or dispatcher.default_device) not in (None, "cpu"):
             raise UnsupportedError(
                 f"model {model!r}: the parts of a request over its max_batch_size "
-                "are joined on the host, so leave `device` out or send fewer rows"
+                'are joined on the host, so pass device="cpu" or send fewer rows'
             )
         self._model, self._timeout = model, keywords.get("timeout")
         self._waiting: deque[tuple[int, _native.Call]] = deque()

@@ -232,6 +232,11 @@ async def test_parts_run_at_once_and_one_timeout_covers_them_all(held):
     await eventually(lambda: not running)
 
 
+async def test_split_request_for_a_gpu_is_refused_and_not_answered_on_the_host(server):
+    with pytest.raises(asynctriton.UnsupportedError, match="joined on the host"):
+        await anext(server.map("double", [{"x": np.arange(20)}], device="cuda"))
+
+
 async def test_failed_part_fails_its_request_alone(server):
     requests = [{"x": [*range(50), -1]}, {"x": range(50)}]
     bad, good = [each async for each in server.map("double", requests, return_exceptions=True)]
