@@ -17,6 +17,9 @@ from typing import Any
 
 import numpy as np
 
+from ..._native import Tensor, TensorPicklingError
+from .lending import pickle_lending
+
 type End = tuple[int, int]  # The descriptors of a socket and of the memory.
 
 _INLINE_UP_TO = 16 * 1024
@@ -68,6 +71,7 @@ class Sender(_Endpoint):
         self._lock = threading.RLock()  # A finaliser may send in the middle of a send.
         self._size = mmap.PAGESIZE
         self._is_closed = False
+        self._loans: dict[int, list[Tensor]] = {}  # By the region of the message that names them.
 
     def send(self, *message: object) -> int:
         """Returns the message's size. Arrays are copied by then."""
@@ -78,27 +82,39 @@ class Sender(_Endpoint):
                 parts.append(view)
             return view.nbytes <= _INLINE_UP_TO
 
-        data = pickle.dumps(message, 5, buffer_callback=is_inline)
+        try:
+            data, loans = pickle.dumps(message, 5, buffer_callback=is_inline), None
+        except TensorPicklingError:
+            parts.clear()
+            self.end_loans()
+            data, loans = pickle_lending(message, is_inline)
         size = length = len(data)
-        if parts or size > _INLINE_UP_TO:
+        if parts or loans or size > _INLINE_UP_TO:
             sizes = [size, *map(len, parts)]
-            data = pickle.dumps(self._place([data, *parts], sizes))
+            data = pickle.dumps(self._place([data, *parts], sizes, loans))
             size, length = sum(sizes), -len(data)
         with self._lock:
             self.sent += 1
             self._write(_LENGTH.pack(length) + data)
         return size
 
+    def end_loans(self) -> None:
+        """Frees the GPU memory of the messages that the receiver is done with."""
+        if self._loans:
+            with self._lock:
+                self._loans = {at: each for at, each in self._loans.items() if self._regions[at][0]}
+
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
+            self._loans.clear()
             super().close()
 
     def _write(self, data: bytes) -> None:
         with suppress(OSError):
             self._socket.sendall(data, socket.MSG_NOSIGNAL)
 
-    def _place(self, parts: list[Any], sizes: list[int]) -> object:
+    def _place(self, parts: list[Any], sizes: list[int], loans: list[Tensor] | None) -> object:
         spans, end = [], _ALIGNMENT
         for size in sizes:
             spans.append((end, end + size))
@@ -107,6 +123,8 @@ class Sender(_Endpoint):
             if self._is_closed:
                 return None
             offset, region = self._claim(end)
+            if loans:
+                self._loans[offset] = loans
         target = np.frombuffer(region, np.uint8)
         for (start, stop), part in zip(spans, parts, strict=True):
             target[start:stop] = np.frombuffer(part, np.uint8)  # This releases the GIL.

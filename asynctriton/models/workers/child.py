@@ -11,8 +11,10 @@ from contextlib import suppress
 from multiprocessing import spawn
 from typing import Any
 
+from ... import _native
 from ...errors import InvalidArgumentError
 from ...metrics import custom
+from ...options import Options
 from ..loading import _TOKEN, Executor, LoadedDefinition, Loader
 from . import process
 from .channel import End, Receiver, Sender
@@ -92,6 +94,8 @@ class _Child:
     def _start(self, config: dict[str, Any], instance: tuple[str, str, int]) -> None:
         loaded = self._loaded
         loaded.config = config
+        if instance[1] == "GPU":  # So that this process's pool keeps blocks too.
+            _native.reset_pool(Options.host_cache, None, Options.pinned_limit)
         self._reports_return = not isinstance(loaded, LoadedDefinition)
         if self._reports_return or loaded.model.streams:
             self._executor = loaded.start_instance(*instance)

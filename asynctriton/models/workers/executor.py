@@ -10,7 +10,7 @@ from typing import Any
 
 from ..._native import Job, split_into_groups
 from ...core.log import logger
-from ...errors import InvalidArgumentError, TritonError, UnavailableError, UnsupportedError
+from ...errors import InvalidArgumentError, TritonError, UnavailableError
 from ..executor import FunctionExecutor
 from ..loading import LoadedDefinition, LoadedModel
 from .worker import Kind, Worker
@@ -132,11 +132,6 @@ class FunctionWorkerExecutor(WorkerExecutor):
 
     def __init__(self, loaded: LoadedDefinition, instance_kind: str, device: int) -> None:
         self.model = model = loaded.model
-        if instance_kind == "GPU":
-            raise UnsupportedError(
-                "tensors reach a worker process on the host: with processes=True, leave "
-                "device='cpu' and move them to the GPU in the function"
-            )
         try:
             pickled = pickle.dumps(model)
         except Exception as error:

@@ -8,7 +8,7 @@ from .worker import Kind, Worker
 
 
 class LoadedInWorkers(LoadedModel):
-    check_outputs = takes_tensors = False
+    check_outputs = False
     _spare: Worker | None = None  # Started to complete the config.
 
     def complete(self) -> dict[str, Any] | None:

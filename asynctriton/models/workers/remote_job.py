@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._native import current_jobs
+from ..._native import Tensor, borrow_outputs, current_jobs
 from ...errors import InternalError, InvalidArgumentError
 from ...spec import dtype_of
 from ...values import to_array
@@ -116,6 +116,9 @@ class RemoteJob:
                 continue
             if not (spec := signature.outputs.get(name)):
                 arrays[name] = None  # The server refuses the name.
+                continue
+            value = arrays[name] = borrow_outputs({name: value}, signature.name)[name]
+            if type(value) is Tensor:
                 continue
             label = f"output {name!r} of model {signature.name!r}"
             try:

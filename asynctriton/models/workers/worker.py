@@ -189,6 +189,7 @@ class Worker(ServingProcess):
 
     def _take(self, key: int) -> _Lent | None:
         lent = self.jobs.pop(key, None)
+        self.work.end_loans()
         if self._kind is Kind.FUNCTION and not self.jobs:
             self._wakeups.put(None)
         return lent
