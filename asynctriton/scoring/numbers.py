@@ -12,6 +12,7 @@ from asynctriton.scoring.arrays import Array, to_numpy
 # 1.234 is about one in London and over a thousand in Berlin.
 _AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 _WHOLE = r"^[+-]?(\d{1,20}(\.0{0,15})?|\d(\.\d{0,18})?[eE]\+?[01]?\d)$"
+_COMMA_HINT = ". Remove thousands marks, or for decimal commas pass --decimal ,"
 _SAMPLED_CELLS = 2000
 
 
@@ -57,7 +58,7 @@ def parse(cells: pa.Array, dtype: np.dtype, decimal: str | None) -> Array:
         values = to_numpy(cells.cast(pa.float64()))
     except pa.ArrowInvalid:
         kinds = {"b": "true or false"} | dict.fromkeys("iu", f"a whole number that fits {dtype}")
-        hint = " (see --decimal)" if re.fullmatch(r"[+-]?\d*,\d+", first) else ""
+        hint = _COMMA_HINT if re.fullmatch(r"[+-]?\d*,\d+", first) else ""
         raise ValueError(f"is not {kinds.get(dtype.kind, 'a number')}{hint}") from None
     infinite = np.count_nonzero(np.isinf(values))
     if infinite and infinite > pc.match_substring(cells, "inf", ignore_case=True).true_count:
