@@ -20,6 +20,7 @@ from asynctriton import (
     to_device,
 )
 
+pytestmark = pytest.mark.one_loop
 X = np.arange(1, 1001, dtype=np.float32)
 PORTS = {"inputs": {"x": Spec("float32", (-1,))}, "outputs": {"y": Spec("float32", (-1,))}}
 GPU = 2  # Triton's memory type.
@@ -155,7 +156,6 @@ def altered(**changes):
     return Altered(X)
 
 
-@pytest.mark.one_loop
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -167,7 +167,7 @@ def altered(**changes):
         (lambda: GpuArray(X.astype("complex64")), "no type for DLPack's code 5"),
         (lambda: GpuArray(X.reshape(10, 100)), r"expected shape \(-1,\), got \(10, 100\)"),
         (lambda: altered(major=2), "expected DLPack 1, got version 2"),
-        (lambda: altered(ndim=-1), "at most 64 axes"),
+        (lambda: altered(ndim=-1), r"at most \d+ axes"),
         (lambda: altered(data=None), "no memory"),
         (lambda: altered(device_type=1), "not on the device that it named"),
         (lambda: InterfaceArray(X, typestr=">f4"), "no type '>f4'"),

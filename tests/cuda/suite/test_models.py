@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 
 from asynctriton import InternalError, InvalidArgumentError, Spec, Step, Tensor, ensemble, model
 
+pytestmark = pytest.mark.one_loop
 X = np.arange(1, 9, dtype=np.float32).reshape(2, 4)
 PORTS = {"inputs": {"x": Spec("float32", (-1,))}, "outputs": {"y": Spec("float32", (-1,))}}
 on_gpu = model(**PORTS, max_batch_size=64, device="cuda", name="m")
@@ -34,7 +35,6 @@ async def async_generator(x):
     yield {"y": negated_later(x)}
 
 
-@pytest.mark.one_loop
 @pytest.mark.parametrize("function", [plain, coroutine, generator, async_generator])
 async def test_a_gpu_model_gets_and_returns_device_tensors(serve, function):
     async with serve(models=[on_gpu(function)]) as server:
