@@ -91,7 +91,7 @@ class User:
     async def http(self):
         name, x = self.pick_doubler(), self.pick_rows((1, 3))
         tensor = {"name": "x", "datatype": "INT64", "shape": x.shape, "data": x.ravel().tolist()}
-        body = json.loads((await self.post(f"{name}/infer", {"inputs": [tensor]}, -1)))
+        body = json.loads(await self.post(f"{name}/infer", {"inputs": [tensor]}, -1))
         if "error" in body:
             assert x[0, 0] == models.UNLUCKY or name == "in_worker", body
         else:
