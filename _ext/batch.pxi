@@ -69,14 +69,16 @@ cpdef dict gather(list jobs):
     for job in jobs:
         job.is_reading = True
     try:
+        for port in head.signature.input_ports:
+            if find_input(head.request, PyBytes_AS_STRING(port.encoded_name), &input):
+                arrays[port.name] = gather_input(jobs, port, port.name, &input)
+        # The sequence batcher's control inputs have no port. Finding inputs by index is slow.
         backend.RequestInputCount(head.request, &count)
-        for index in range(count):
+        for index in range(count if count > <uint32_t>len(arrays) else 0):
             backend.RequestInputByIndex(head.request, index, &input.handle)
             describe(&input)
-            # The sequence batcher's control inputs have no port.
-            port = find_port(head.signature.input_ports, input.name, index)
-            name = text_of(input.name) if port is None else port.name
-            arrays[name] = gather_input(jobs, port, name, &input)
+            if (name := text_of(input.name)) not in arrays:
+                arrays[name] = gather_input(jobs, None, name, &input)
     finally:
         for job in jobs:
             job.is_reading = False
