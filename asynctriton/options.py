@@ -10,6 +10,7 @@ from .core.settings import HostPolicy, Setting, triton_settings
 from .devices import Devices, check_devices
 from .errors import InvalidArgumentError, check_number, check_type, shorten
 from .models.definition import check_model_name
+from .pool import DEFAULT_HOST_CACHE, DEFAULT_PINNED_LIMIT
 from .tracing import Tracing
 
 type RateLimiter = Literal["off", "execution_count"]
@@ -33,11 +34,11 @@ class Options:
     """Callers that may wait for one model. Further ones get `UnavailableError`."""
     stream_buffer: int = 64 << 20
     """How far a model may run ahead of one stream's reader."""
-    host_cache: int = 512 << 20
+    host_cache: int = DEFAULT_HOST_CACHE
     """Host memory that the pool keeps for reuse."""
     host_limit: int | None = None
     """A cap on the pool's host memory, in use and cached. Beyond it a request fails."""
-    pinned_limit: int = 4 << 30
+    pinned_limit: int = DEFAULT_PINNED_LIMIT
     """The same for pinned memory."""
     gpu_limit: int | None = None
     """The same for each GPU. The default is 80% of its memory."""

@@ -8,6 +8,9 @@ from numpy.typing import DTypeLike
 
 from . import _native
 
+DEFAULT_HOST_CACHE = 512 << 20
+DEFAULT_PINNED_LIMIT = 4 << 30
+
 
 @dataclass(frozen=True, slots=True)
 class PoolStats:

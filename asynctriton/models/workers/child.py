@@ -14,7 +14,7 @@ from typing import Any
 from ... import _native
 from ...errors import InvalidArgumentError
 from ...metrics import custom
-from ...options import Options
+from ...pool import DEFAULT_HOST_CACHE, DEFAULT_PINNED_LIMIT
 from ..loading import _TOKEN, Executor, LoadedDefinition, Loader
 from . import process
 from .channel import End, Receiver, Sender
@@ -95,7 +95,7 @@ class _Child:
         loaded = self._loaded
         loaded.config = config
         if instance[1] == "GPU":  # So that this process's pool keeps blocks too.
-            _native.reset_pool(Options.host_cache, None, Options.pinned_limit)
+            _native.reset_pool(DEFAULT_HOST_CACHE, None, DEFAULT_PINNED_LIMIT)
         self._reports_return = not isinstance(loaded, LoadedDefinition)
         if self._reports_return or loaded.model.streams:
             self._executor = loaded.start_instance(*instance)
