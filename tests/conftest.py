@@ -2,6 +2,7 @@ import asyncio
 import ctypes
 import gc
 import logging
+import signal
 import time
 
 import hypothesis
@@ -19,6 +20,8 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # A shell starts its background jobs deaf to Ctrl-C, which some tests press.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "one_loop: too heavy to run on uvloop as well")
 
 
