@@ -6,15 +6,16 @@ from typing import Any, Self, overload
 
 from .._native import Job
 from ..core.log import logger
+from .context import JobView
 
 
-class ActiveRequest:
+class ActiveRequest(JobView):
     """One request, from its first step to its last.
 
     An exception inside `with request:` fails this request, and the step goes on with the others.
     """
 
-    __slots__ = "_ended", "_job", "_served", "_ticket", "inputs", "state"
+    __slots__ = "_ended", "_served", "_ticket", "inputs", "state"
 
     inputs: dict[str, Any]
     """An optional input that the caller left out is missing here."""
@@ -29,29 +30,9 @@ class ActiveRequest:
         self.state = None
 
     @property
-    def id(self) -> str:
-        return self._job.id
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        return self._job.parameters
-
-    @property
-    def cancelled(self) -> bool:
-        """A long step may ask. Otherwise a cancelled request is just not in the next one."""
-        return self._job.cancelled
-
-    @property
     def ended(self) -> bool:
         """Whether it has finished or failed in this step. It is in no later one."""
         return self._ended
-
-    @property
-    def response_parameters(self) -> dict[str, Any]:
-        """What is put here goes out with the request's next response."""
-        if self._job.response_parameters is None:
-            self._job.response_parameters = {}
-        return self._job.response_parameters
 
     def emit(self, outputs: Mapping[str, Any]) -> None:
         """Sends a response now. Outputs that don't fit the model's specs fail this request."""

@@ -9,13 +9,12 @@ from ..errors import InvalidArgumentError
 from .host import Host
 
 
-class Request:
-    """One of the requests in a batch."""
+class JobView:
+    """What any kind of model may read and set on a request."""
 
-    def __init__(self, job: _native.Job, rows: slice) -> None:
-        self._job = job
-        self.rows = rows
-        """Which rows of the batch are this request's."""
+    __slots__ = ("_job",)
+
+    _job: _native.Job
 
     @property
     def id(self) -> str:
@@ -35,6 +34,15 @@ class Request:
         if self._job.response_parameters is None:
             self._job.response_parameters = {}
         return self._job.response_parameters
+
+
+class Request(JobView):
+    """One of the requests in a batch."""
+
+    def __init__(self, job: _native.Job, rows: slice) -> None:
+        self._job = job
+        self.rows = rows
+        """Which rows of the batch are this request's."""
 
     @property
     def sequence_id(self) -> int | str | None:
