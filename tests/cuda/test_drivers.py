@@ -68,7 +68,10 @@ def test_on_a_real_gpu(why_no_gpu, file):
 )
 def test_the_suite_fails_when_a_kind_of_wait_does_nothing(with_fake, wait, file, test):
     skipping = with_fake | {"FAKE_CUDA_SKIP": wait}
-    done = run_suite(skipping, "-x", SUITE / f"test_{file}.py", "-k", test)
+    for _ in range(8):  # Without the wait there is a race, which the right side may win.
+        done = run_suite(skipping, "-x", SUITE / f"test_{file}.py", "-k", test)
+        if done.returncode:
+            break
     assert done.returncode != 0
     assert "AssertionError" in done.stdout
 
