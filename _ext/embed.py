@@ -5,6 +5,7 @@ a dependency. ASYNCTRITON_CORE names a local copy of that wheel, or is "none" to
 """
 
 import hashlib
+import mmap
 import os
 import platform
 import shutil
@@ -22,6 +23,12 @@ SHA256 = {
 OLDEST_GLIBC = (2, 35)
 # Only the Python backend and the tritonserver program need these.
 LEFT_OUT = ("libpython3", "libarchive", "libacl", "libb64", "libbz2", "liblz4")
+# The core keeps 1,000 spare batches, and frees any more while its batcher holds their lock, which
+# corrupts the heap. This raises that constant to 2**31: its offset, its bytes, and the new bytes.
+SPARE_BATCHES = {
+    "x86_64": (0x2E05B3, "e8030000", "ffffff7f"),
+    "aarch64": (0x2730D4, "0a7d80d2", "eaffafd2"),
+}
 
 
 def check_machine(compiler: str) -> None:
@@ -49,7 +56,9 @@ def embed_core(runtime: Path, compiler: list[str]) -> None:
     elif not loader.exists():
         with tempfile.TemporaryDirectory() as scratch:
             _unpack(Path(source) if source else _download(Path(scratch)), runtime)
-        _link_loader(loader, compiler)
+        [core] = loader.parent.glob("libtritonserver-*.so")
+        _keep_spare_batches(core)
+        _link_loader(loader, core, compiler)
 
 
 def _download(folder: Path) -> Path:
@@ -81,12 +90,18 @@ def _unpack(wheel: Path, runtime: Path) -> None:
             target.write_bytes(archive.read(str(member)))
 
 
-def _link_loader(loader: Path, compiler: list[str]) -> None:
+def _keep_spare_batches(core: Path) -> None:
+    offset, old, new = SPARE_BATCHES[platform.machine()]
+    with core.open("r+b") as file, mmap.mmap(file.fileno(), 0) as code:
+        assert code[offset : offset + 4].hex() == old
+        code[offset : offset + 4] = bytes.fromhex(new)
+
+
+def _link_loader(loader: Path, core: Path, compiler: list[str]) -> None:
     """An empty library that needs the core, under the name that backends ask for.
 
     The core's own RUNPATH doesn't reach the needs of its needs. This library's RPATH does.
     """
-    [core] = loader.parent.glob("libtritonserver-*.so")
     flags = f"-Wl,-soname,{loader.name},--disable-new-dtags,-rpath,$ORIGIN,--no-as-needed"
     empty = ["-x", "c", os.devnull, "-x", "none"]
     subprocess.run([*compiler, "-shared", *empty, flags, core, "-o", loader], check=True)

@@ -12,7 +12,7 @@ from .model import _A_YEAR, Model, _microseconds, _unwrap
 from .steps import IterativeExecutor, StepExecutor
 
 # Triton's slots for an iterative model. They outnumber ours, so that a paused request keeps nobody
-# out, but not by more: past 1,000 queued batches, its batcher unlocks a mutex that it has freed.
+# out, but stay below the 1,000 queued batches that a core other than the embedded one survives.
 _SEQUENCES = 512
 
 

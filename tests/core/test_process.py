@@ -134,3 +134,27 @@ def test_a_server_installs_no_signal_handler_and_imports_no_extra(tmp_path):
         tmp_path,
     )
     assert (result.stdout, result.stderr) == ("1\n", "")
+
+
+def test_thousands_of_queued_requests_beside_a_batching_model_corrupt_nothing(tmp_path):
+    result = run(
+        """
+        batched = model(name="batched", max_batch_size=2, **tensors)(same.function)
+
+        async def flood():
+            await server.aclose()
+            async with Server(models=[same, batched], max_in_flight=4000) as roomy:
+                for _ in range(12):
+                    queued = [roomy.stream("same", {"x": n}) for n in range(3000)]
+                    queued += [roomy.stream("batched", {"x": [n]}) for n in range(1000)]
+                    for stream in queued:
+                        await stream.__aenter__()
+                    answers = [(await anext(stream))["y"].item() for stream in queued]
+                    assert answers == [*range(3000), *range(1000)]
+
+        loop.run_until_complete(flood())
+        loop.close()
+        """,
+        tmp_path,
+    )
+    assert (result.returncode, result.stderr) == (0, "")
