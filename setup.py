@@ -26,6 +26,6 @@ extension = Extension(
     ["_ext/_native.pyx"],
     include_dirs=[np.get_include()],
     define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-    extra_compile_args=shlex.split(os.environ.get("CFLAGS", "-O2 -g0")),
+    extra_compile_args=shlex.split(os.environ.get("CFLAGS", "-O2 -g0 -fno-plt")),
 )
 setup(ext_modules=cythonize([extension], build_dir="build"), cmdclass={"build_ext": BuildWithCore})

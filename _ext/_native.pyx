@@ -10,6 +10,7 @@ cimport numpy as cnp
 from cpython.buffer cimport PyBUF_READ
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.contextvars cimport PyContext_CopyCurrent, PyContext_Enter, PyContext_Exit
+from cpython.long cimport PyLong_AsLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_DECREF, Py_INCREF, Py_XDECREF
@@ -33,11 +34,13 @@ import collections
 import contextvars
 import functools
 import hashlib
+import inspect
 import json
 import math
 import numbers
 import operator
 import os
+import sys
 import traceback
 from collections.abc import Mapping, MutableMapping
 
@@ -81,6 +84,7 @@ include "transfers.pxi"   # copies from one device to another
 include "sharing.pxi"     # and from one process to another
 
 # The caller's side
+include "handoff.pxi"     # a core shared with a quick model
 include "mailbox.pxi"     # Triton's threads to the event loop
 include "admission.pxi"   # the bound on requests in flight
 include "record.pxi"      # a response, copied out of Triton
@@ -102,4 +106,5 @@ include "job.pxi"         # a request, as a model sees it
 include "batch.pxi"       # many jobs to one set of arrays, and back
 include "gpu_models.pxi"  # the same, on a GPU
 include "model_py.pxi"    # the responses of a model.py
+include "batcher.pxi"     # which thread is a model's batcher
 include "backend.pxi"     # the entry points that Triton calls

@@ -5,22 +5,32 @@ cdef extern from * nogil:
     """
     extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *);
     extern void *__dso_handle;
-    static __thread int has_thread_state;
-
-    static void drop_thread_state(void *state) {
-        PyEval_RestoreThread(state);
-        PyGILState_Release(PyGILState_UNLOCKED);
-    }
-
-    /* Makes this thread's Python state last as long as the thread, instead of one for each batch. */
-    static void keep_thread_state(void) {
-        if (has_thread_state) return;
-        has_thread_state = 1;
-        PyGILState_Ensure();
-        __cxa_thread_atexit_impl(drop_thread_state, PyEval_SaveThread(), &__dso_handle);
-    }
+    #define at_thread_exit(function, argument) __cxa_thread_atexit_impl(function, argument, &__dso_handle)
+    static __thread PyObject *this_pace;
     """
-    void keep_thread_state()
+    int at_thread_exit(void (*)(void*) noexcept nogil, void*)
+    PyObject* this_pace  # A Pace. Ours, until the thread ends.
+
+cdef extern from "Python.h" nogil:
+    enum: PyGILState_LOCKED
+    int PyGILState_Ensure()
+    void PyGILState_Release(int)
+
+
+cdef void adopt_thread() noexcept with gil:
+    global this_pace
+    PyGILState_Ensure()  # Once more than it is released, so that one Python state serves every batch.
+    pace = Pace()
+    Py_INCREF(pace)
+    this_pace = <PyObject*>pace
+    at_thread_exit(disown_thread, this_pace)
+
+
+cdef void disown_thread(void* pace) noexcept with gil:
+    (<Pace>pace).thread.id = 0
+    Py_DECREF(<Pace>pace)
+    PyGILState_Release(PyGILState_LOCKED)
+
 
 cdef object load_model
 
@@ -38,6 +48,7 @@ cdef class Instance:
     cdef Signature signature
     cdef object executor
     cdef object execute
+    cdef TritonThread batcher
     cdef int input_place        # Where the model gets its numeric inputs.
 
 
@@ -104,6 +115,7 @@ cdef public Error* TRITONBACKEND_ModelFinalize(Model* model) noexcept with gil:
         return NULL
     loaded = <object>state
     Py_DECREF(loaded)
+    batcher_of(loaded).id = 0
     try:
         loaded.close()
     except BaseException as error:
@@ -130,6 +142,7 @@ cdef public Error* TRITONBACKEND_ModelInstanceInitialize(ModelInstance* handle) 
         instance.handle = handle
         instance.model = <object>state
         instance.signature = instance.model.signature
+        instance.batcher = batcher_of(instance.model)
         instance.input_place = device if kind == INSTANCE_GPU and instance.model.takes_tensors else CPU
         instance.executor = instance.model.create_instance(
             text_of(name), ("AUTO", "CPU", "GPU", "MODEL")[kind], device
@@ -167,21 +180,24 @@ cdef public Error* TRITONBACKEND_ModelInstanceExecute(
 ) noexcept nogil:
     cdef void* state
     cdef Factory* pin  # The core crashes if the model is deleted before this call has returned.
-    keep_thread_state()
+    if not this_pace:
+        adopt_thread()
     backend.ModelInstanceState(handle, &state)
     backend.ResponseFactoryNew(&pin, requests[0])
     with gil:
-        execute(<Instance>state, requests, count)
+        execute(<Instance>state, <Pace>this_pace, requests, count)
     return backend.ResponseFactoryDelete(pin)
 
 
-cdef int execute(Instance instance, Request** requests, uint32_t count) except -1:
+cdef int execute(Instance instance, Pace pace, Request** requests, uint32_t count) except -1:
     cdef Execution execution = Execution.__new__(Execution)
     cdef Job job
     cdef list jobs = []
     cdef uint32_t index
     execution.instance = instance
     execution.started = now_ns()
+    pace.batcher = instance.batcher
+    pace.begin_call(execution.started)
     for index in range(count):
         job = Job.__new__(Job)
         try:
@@ -191,9 +207,12 @@ cdef int execute(Instance instance, Request** requests, uint32_t count) except -
             continue
         execution.rows += job.rows
         jobs.append(job)
+        if pace.is_quick and job.call is not None:
+            job.call.route.add_pace(pace)
     try:
         instance.execute(jobs)
     except BaseException as error:
         for job in jobs:
             job.fail(error)
+    pace.end_call()
     return 0

@@ -137,13 +137,15 @@ cdef list model_outputs(Signature signature, outputs):
 
 
 cdef int fill_reply(Reply* reply, list payloads, list wanted, list parameters) except -1:
+    global offered_block
     cdef Payload payload
     cdef void* output
     cdef void* data
     cdef int memory
     cdef int64_t device
-    cdef list copies = []
+    cdef Error* failure
     for payload in payloads:
+        payload.destination = NULL
         if wanted is not None and payload.port.name not in wanted:
             continue
         memory, device = MEMORY_CPU, 0
@@ -152,9 +154,12 @@ cdef int fill_reply(Reply* reply, list payloads, list wanted, list parameters) e
         check(backend.ResponseOutput(
             reply, &output, payload.port.encoded_name, payload.datatype, payload.shape, payload.rank
         ))
-        check(backend.OutputBuffer(output, &data, payload.size, &memory, &device))
-        payload.destination = data
-        copies.append(payload)
+        offered_block = payload.own_block()
+        failure = backend.OutputBuffer(output, &data, payload.size, &memory, &device)
+        offered_block = NULL
+        check(failure)
+        if data != payload.data:
+            payload.destination = data
     if parameters is not None:
         set_parameters(
             reply,
@@ -165,7 +170,9 @@ cdef int fill_reply(Reply* reply, list payloads, list wanted, list parameters) e
             parameters,
         )
     # Last, because this may release the GIL, and the allocator needs the job to be open.
-    for payload in copies:
+    for payload in payloads:
+        if not payload.destination:
+            continue
         if type(payload.owner) is Tensor:
             copy_from_gpu(payload)
         else:
@@ -173,10 +180,19 @@ cdef int fill_reply(Reply* reply, list payloads, list wanted, list parameters) e
     return 0
 
 
+def run_batch(function, list jobs):
+    """Gathers, calls and scatters. It keeps no array, so that one which nobody keeps needs no copy."""
+    cdef list payloads = model_outputs((<Job?>jobs[0]).signature, function(**gather(jobs)))
+    scatter_payloads(jobs, payloads)
+
+
 def scatter(list jobs, outputs):
     """Checks a group's outputs, then answers each job with its own rows."""
+    scatter_payloads(jobs, model_outputs((<Job?>jobs[0]).signature, outputs))
+
+
+cdef int scatter_payloads(list jobs, list payloads) except -1:
     cdef Job job = jobs[0]
-    cdef list payloads = model_outputs(job.signature, outputs)
     cdef Payload payload
     cdef int64_t rows = 0
     for job in jobs:
@@ -187,8 +203,7 @@ def scatter(list jobs, outputs):
                 f"{payload.port.label}: expected {rows} rows, as in the inputs, got {payload.shape[0]}"
             )
     if len(jobs) == 1:
-        job.respond(payloads, True)
-        return
+        return job.respond(payloads, True)
     for payload in payloads:
         payload.size = 0
     for job in jobs:
@@ -198,3 +213,4 @@ def scatter(list jobs, outputs):
             job.respond(payloads, True)
         except TritonError as error:
             job.fail(error)
+    return 0

@@ -123,6 +123,8 @@ cdef class Call(Pending):
                     entry_to_look_up = self.route.cache.find(self.digest)
                 if self.trace is not None:
                     trace = self.trace.create_trace()
+                if self.route.paces and summon_quick(self.route.paces):
+                    self.mailbox.yield_soon()
                 self.flight.request = request
                 self.stage = FLYING
                 # The GIL stays held: this returns in a microsecond or two.
@@ -297,6 +299,7 @@ cdef class Call(Pending):
     cdef Response take(self):
         cdef Record* record = self.first
         self.first = <Record*>record.event.next
+        fetch_record(self.first)
         cdef int64_t buffered = add_atomically(&self.flight.buffered, -record.weight)
         try:
             if self.has_paused and buffered <= self.flight.buffer_limit // 2:

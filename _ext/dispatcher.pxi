@@ -161,10 +161,10 @@ cdef class Dispatcher:
         for call in self.calls_to(model):
             (<Call>call).cancel_with(UnavailableError(reason))
 
-    def reclaim(self, model=None):
+    def reclaim(self):
         """Deletes requests whose callbacks an ensemble lost. No model may still be able to run them."""
         cdef Call call
-        for call in self.calls_to(model):
+        for call in self.calls_to(None):
             if call.stage == FLYING and not call.flight.is_released:
                 if not call.flight.saw_final:
                     on_response(NULL, RESPONSE_FINAL, &call.flight)

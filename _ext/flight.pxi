@@ -44,6 +44,12 @@ cdef struct Flight:
 
 cdef Allocator* allocator   # One for the life of the process.
 
+cdef extern from * nogil:
+    """
+    static __thread void *offered_block;
+    """
+    void* offered_block  # Where the output that our backend is asking room for already lies.
+
 
 cdef void init_flight(Flight* flight, PyObject* call, Inbox* inbox) noexcept nogil:
     flight.ticket.inbox = inbox
@@ -147,7 +153,11 @@ cdef Error* on_allocate(
 ) noexcept nogil:
     actual_memory[0] = MEMORY_CPU
     actual_device[0] = 0
-    block[0] = take_block(&host_arena, size)
+    if offered_block:
+        block[0] = <Block*>offered_block
+        add_atomically(&block[0].references, 1)
+    else:
+        block[0] = take_block(&host_arena, size)
     if not block[0]:
         return shortage_error(&host_arena, name, size)
     data[0] = block[0].data

@@ -136,6 +136,8 @@ cdef class Job:
 
     def watch(self, watcher):
         """Has `watcher()` called, from any thread, on a cancel and when a paused job may go on."""
+        if not self.factory:
+            return
         if self.watcher is None and self.call is not None:
             if self.call.watchers is None:
                 self.call.watchers = []
@@ -231,6 +233,7 @@ cdef class Job:
         if not self.is_open() or self.caller_has_final():
             return self.conclude(NULL, NULL, False) if final else 0
         cdef Reply* reply
+        handoffs.responses += 1
         check(backend.ResponseNewFromFactory(&reply, self.factory))
         try:
             fill_reply(reply, payloads, self.wanted, pairs)

@@ -106,6 +106,7 @@ cdef class Mailbox:
     cdef Event* backlog_end
     cdef list ready      # Waiters to resume.
     cdef bint will_resume
+    cdef bint will_yield # A model's thread waits for this core.
     cdef bint is_closed
 
     def __cinit__(self, loop):
@@ -142,6 +143,7 @@ cdef class Mailbox:
         while self.backlog:
             event = self.backlog
             self.backlog = event.next
+            fetch_record(self.backlog)
             call = <Call>event.call
             call.handle(event)
         return 0
@@ -170,10 +172,20 @@ cdef class Mailbox:
             self.will_resume = True
             eventfd_write(self.inbox.fd, 1)
 
+    cdef void yield_soon(self) noexcept:
+        self.will_yield = True
+        self.signal()
+
+    cdef void yield_if_due(self) noexcept:
+        if self.will_yield:
+            self.will_yield = False
+            yield_core()
+
     def drain(self):
         cdef uint64_t ignored
         cdef Py_ssize_t resumed = 0
         cdef list batch = []
+        self.yield_if_due()
         # Clear the wakeup first: clearing it after the drain could lose an event posted in between.
         eventfd_read(self.inbox.fd, &ignored)
         self.will_resume = True
@@ -183,6 +195,7 @@ cdef class Mailbox:
             while resumed < len(batch):
                 resumed += 1
                 (<Waiter>batch[resumed - 1]).resume()
+            self.yield_if_due()
         finally:
             # A task can raise KeyboardInterrupt or SystemExit through here.
             self.will_resume = False

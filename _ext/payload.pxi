@@ -4,6 +4,9 @@ cdef extern from "numpy/arrayobject.h":
     )
     bint PyArray_CheckExact(object)
 
+cdef extern from "Python.h":
+    Py_ssize_t reference_count "Py_REFCNT"(PyObject*)
+
 cdef enum:
     LENGTH_PREFIX = 4  # Each element of a BYTES tensor follows its length.
 
@@ -49,6 +52,17 @@ cdef class Payload:
         self.size = size
         return 0
 
+    cdef Block* own_block(self) noexcept:
+        """The host block that it fills, if nothing else can reach that block."""
+        cdef PyObject* holder = <PyObject*>self.owner
+        while holder and reference_count(holder) == 1 and PyArray_CheckExact(<object>holder):
+            holder = cnp.PyArray_BASE(<cnp.ndarray>holder)
+        if not holder or reference_count(holder) != 1 or type(<object>holder) is not Buffer:
+            return NULL
+        cdef Block* block = (<Buffer>holder).block
+        cdef bint fills = self.data == block.data and self.size > block.capacity // 2
+        return block if fills and block.arena == &host_arena and read_atomically(&block.references) == 1 else NULL
+
     cdef int advance(self, int64_t rows) except -1:
         """Moves past the bytes that it covers, to cover the next `rows` rows of the same tensor."""
         cdef int64_t count = rows
@@ -75,6 +89,8 @@ cdef Payload to_payload(Port port, value, bint snapshot, bint is_piece=False):
     payload.datatype = port.datatype
     if PyArray_CheckExact(value) and <void*>cnp.PyArray_DESCR(<cnp.ndarray>value) == <void*>dtype:
         array = <cnp.ndarray>value
+    elif is_few_plain_numbers(value, port.datatype):
+        array = plain_array(value, dtype, port.label)
     elif isinstance(value, (Chunks, PerHostPolicy, Raw)):
         return from_form(payload, value, snapshot)
     else:
@@ -104,6 +120,38 @@ cdef Payload to_payload(Port port, value, bint snapshot, bint is_piece=False):
             array,
         )
     return payload
+
+
+cdef bint is_few_plain_numbers(value, int datatype) noexcept:
+    """Whether numpy's own conversion is sure to be exact. Checking afterwards costs a short list most."""
+    cdef bint takes_floats = datatype == TYPE_FP32 or datatype == TYPE_FP64
+    if not takes_floats and datatype != TYPE_INT32 and datatype != TYPE_INT64:
+        return False
+    return room_after(value, takes_floats, 1024, MAX_RANK) >= 0
+
+
+cdef Py_ssize_t room_after(value, bint takes_floats, Py_ssize_t room, int depth) noexcept:
+    cdef int overflow
+    cdef long number
+    if type(value) is float:
+        return room - 1 if takes_floats and -1e38 < <double>value < 1e38 else -1
+    if type(value) is int:
+        number = PyLong_AsLongAndOverflow(value, &overflow)
+        return room - 1 if not overflow and -(1 << 24) <= number <= 1 << 24 else -1
+    if type(value) is not list or not depth or len(<list>value) > room:
+        return -1
+    room -= 1
+    for item in <list>value:
+        if room >= 0:
+            room = room_after(item, takes_floats, room, depth - 1)
+    return room
+
+
+cdef cnp.ndarray plain_array(value, cnp.dtype dtype, str label):
+    try:
+        return np.array(value, dtype)
+    except ValueError:  # Ragged.
+        return to_array(value, dtype, label)
 
 
 cdef bint may_change(array) except -1:

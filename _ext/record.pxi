@@ -44,6 +44,13 @@ cdef inline size_t padded(size_t size) noexcept nogil:
     return (size + 15) & ~<size_t>15
 
 
+cdef inline void fetch_record(const void* record) noexcept nogil:
+    """Starts to bring a small record from the other core's cache."""
+    cdef int line
+    for line in range(4):
+        prefetch(<const char*>record + line * ALIGNMENT)
+
+
 cdef inline const void* stash(char** cursor, const void* source, size_t size) noexcept nogil:
     cdef char* place = cursor[0]
     if size:
@@ -69,18 +76,20 @@ cdef void read_parameter(Reply* reply, uint32_t index, RecordedParameter* parame
     triton.InferenceResponseParameter(reply, index, &parameter.name, &parameter.kind, &parameter.value)
 
 
-cdef size_t record_size(Reply* reply, uint32_t output_count, uint32_t parameter_count) noexcept nogil:
-    cdef RecordedOutput output
+cdef size_t record_size(
+    Reply* reply, uint32_t output_count, uint32_t parameter_count, RecordedOutput* first
+) noexcept nogil:
+    """It leaves the first output in `first`, which saves most responses a second reading."""
     cdef RecordedParameter parameter
     cdef uint32_t index
     cdef size_t size = padded(
-        sizeof(Record) + output_count * sizeof(output) + parameter_count * sizeof(parameter)
+        sizeof(Record) + output_count * sizeof(RecordedOutput) + parameter_count * sizeof(parameter)
     )
-    for index in range(output_count):
-        read_output(reply, index, &output)
-        size += padded(strlen(output.name) + 1) + padded(output.rank * sizeof(int64_t))
-        if not output.block:
-            size += padded(output.size)
+    for index in reversed(range(output_count)):
+        read_output(reply, index, first)
+        size += padded(strlen(first.name) + 1) + padded(first.rank * sizeof(int64_t))
+        if not first.block:
+            size += padded(first.size)
     for index in range(parameter_count):
         read_parameter(reply, index, &parameter)
         size += padded(strlen(parameter.name) + 1) + padded(parameter_size(parameter.kind, parameter.value))
@@ -98,6 +107,7 @@ cdef Record* place_record(Page* page, size_t size) noexcept nogil:
             return NULL
     cdef Record* record = <Record*>(page.block.data + page.used)
     page.used += size
+    fetch_record(<char*>record + size)
     add_atomically(&page.block.references, 1)
     record.block = page.block
     record.weight = size + wasted
@@ -117,7 +127,8 @@ cdef Record* create_record(Reply* reply, Page* page, bint with_parameters) noexc
         triton.InferenceResponseOutputCount(reply, &output_count)
         if with_parameters:
             triton.InferenceResponseParameterCount(reply, &parameter_count)
-    cdef Record* record = place_record(page, record_size(reply, output_count, parameter_count))
+    cdef RecordedOutput first
+    cdef Record* record = place_record(page, record_size(reply, output_count, parameter_count, &first))
     if not record:
         succeeds(error)
         return NULL
@@ -135,7 +146,10 @@ cdef Record* create_record(Reply* reply, Page* page, bint with_parameters) noexc
     cdef RecordedOutput* output
     for index in range(output_count):
         output = &record.outputs[index]
-        read_output(reply, index, output)
+        if index:
+            read_output(reply, index, output)
+        else:
+            output[0] = first
         output.labels = NULL
         output.name = <const char*>stash(&cursor, output.name, strlen(output.name) + 1)
         output.shape = <const int64_t*>stash(&cursor, output.shape, output.rank * sizeof(int64_t))
@@ -181,5 +195,6 @@ cdef void release_record(Record* record) noexcept nogil:
     succeeds(record.error)
     for index in range(record.output_count):
         release_block(record.outputs[index].block)
-        free(record.outputs[index].labels)
+        if record.outputs[index].labels:
+            free(record.outputs[index].labels)
     release_block(record.block)

@@ -13,6 +13,7 @@ cdef class Route:
     cdef object priority_levels
     cdef CacheIndex cache
     cdef frozenset gpu_inputs  # Those that the model can read from a GPU.
+    cdef list paces            # Of the quick threads that have served its requests.
 
     def __cinit__(
         self, signatures, Admission admission not None, *, bint reaches_our_backend, bint is_stateful,
@@ -29,6 +30,7 @@ cdef class Route:
         self.has_labels = has_labels
         self.priority_levels = priority_levels
         self.gpu_inputs = gpu_inputs
+        self.paces = []
         self.cache = CacheIndex(cache_entries) if cache_entries else None
 
     cpdef Signature version(self, version):
@@ -38,6 +40,11 @@ cdef class Route:
                 f"expected one of {sorted(self.versions)}"
             )
         return self.versions[version]
+
+    cdef int add_pace(self, Pace pace) except -1:
+        if pace not in self.paces:
+            self.paces = [each for each in self.paces if (<Pace>each).thread.id] + [pace]
+        return 0
 
     cdef int check_priority(self, priority) except -1:
         # Triton would quietly use the default level instead.

@@ -35,7 +35,7 @@ cdef class Port:
     cdef bint is_checked         # If not, a value brings its own type and shape.
 
     def __cinit__(self, str role, str model, str name, spec, bint has_rows, bint is_checked):
-        self.name = name
+        self.name = sys.intern(name)  # So that a lookup by a literal compares no text.
         self.encoded_name = name.encode()
         self.label = f"{role} {name!r} of model {model!r}"
         self.datatype = spec.datatype

@@ -26,6 +26,7 @@ cdef extern from * nogil:
     """
     int64_t add_atomically(int64_t*, int64_t)
     int64_t read_atomically(int64_t*)
+    void prefetch "__builtin_prefetch"(const void*)
     int leading_zeros "__builtin_clzll"(uint64_t)
     bint product_overflows "__builtin_mul_overflow"(int64_t, int64_t, int64_t*)
 

@@ -16,6 +16,10 @@ ctypedef void Model
 ctypedef void ModelInstance
 
 cdef enum:
+    TYPE_INT32 = 8
+    TYPE_INT64 = 9
+    TYPE_FP32 = 11
+    TYPE_FP64 = 12
     TYPE_BYTES = 13
     TYPE_COUNT = 15
     MEMORY_CPU = 0

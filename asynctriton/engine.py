@@ -250,6 +250,7 @@ def _link_backends(folder: Path, users_backends: Path | None) -> set[str]:
     for name in ours:
         (folder / name).mkdir()
         (folder / name / f"libtriton_{name}.so").symlink_to(_native.__file__)
+        (folder / name / "batchstrategy.so").symlink_to(_native.__file__)
     return ours
 
 

@@ -138,7 +138,7 @@ class Sequence:
     def _pop(self) -> asyncio.Future[Response]:
         call, future, end = self._queue.popleft()
         if call.reached_triton:
-            self._last_sent = None if end else call.closing_call()
+            self._last_sent = None if end else call
         return future
 
     def _cancel_queued(self) -> None:
@@ -153,10 +153,11 @@ class Sequence:
         """Triton frees a slot only for a request that is flagged as the last."""
         call, self._last_sent = self._last_sent, None
         if call is None and self._queue and self._queue[0][0].reached_triton:
-            call = self._queue[0][0].closing_call()
+            call = self._queue[0][0]
         if call is None:
             return None
         with suppress(TritonError):  # The server has closed, and the sequence with it.
+            call = call.closing_call()
             call.start()
             ended = asyncio.Event()
             call.on_done(lambda _: ended.set())

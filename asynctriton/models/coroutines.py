@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import threading
 import time
 from contextlib import aclosing, suppress
 
@@ -19,10 +20,13 @@ class _AsyncExecutor(FunctionExecutor):
         super().__init__(loaded)
         self._on_gpu = on_gpu  # Then its copies block, so another thread makes them.
         self._tasks: set[asyncio.Task[None]] = set()
+        self._first_step = threading.RLock()  # A task takes it before it is in `_tasks`.
 
     def close(self) -> None:
         # Every job has ended, but the `finally` blocks of cancelled tasks may still be running.
-        while any(task.get_loop().is_running() for task in self._tasks.copy()):
+        with self._first_step:
+            tasks = self._tasks.copy()
+        while any(not task.done() and task.get_loop().is_running() for task in tasks):
             time.sleep(0.001)
         super().close()
 
@@ -31,13 +35,21 @@ class _AsyncExecutor(FunctionExecutor):
 
     def _start(self, groups: list[list[Job]]) -> None:
         for group in groups:
-            if jobs := [job for job in group if not self._dismiss_if_cancelled(job)]:
-                room = asyncio.Event()
-                task = asyncio.create_task(self._serve(jobs, room), name=self.loaded.name)
-                self._tasks.add(task)
-                task.add_done_callback(functools.partial(self._finish, jobs))
-                for job in jobs:
-                    job.watch(functools.partial(_notify, task, jobs, room))
+            with self._first_step:
+                if jobs := [job for job in group if not self._dismiss_if_cancelled(job)]:
+                    self._start_task(jobs)
+
+    def _start_task(self, jobs: list[Job]) -> None:
+        room = asyncio.Event()
+        task = asyncio.create_task(self._serve(jobs, room), name=self.loaded.name, eager_start=True)
+        if task.done():
+            return self._finish(jobs, task)
+        self._tasks.add(task)
+        task.add_done_callback(functools.partial(self._finish, jobs))
+        for job in jobs:
+            job.watch(functools.partial(_notify, task, jobs, room))
+        if any(job.cancelled for job in jobs):  # While nobody was watching.
+            _notify(task, jobs, room)
 
     @staticmethod
     def _dismiss_if_cancelled(job: Job) -> bool:

@@ -1,6 +1,6 @@
 """Plain functions, which run on Triton's instance threads."""
 
-from .._native import Job, current_jobs, gather, scatter, split_into_groups
+from .._native import Job, current_jobs, run_batch, split_into_groups
 from .executor import FunctionExecutor
 
 
@@ -14,7 +14,7 @@ class BatchExecutor(FunctionExecutor):
             return
         token = current_jobs.set(jobs)
         try:
-            return scatter(jobs, self.function(**gather(jobs)))
+            return run_batch(self.function, jobs)
         except BaseException as error:
             retries = self.retries(jobs, error)
         finally:

@@ -9,7 +9,6 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from ..._native import Job, Responder, current_jobs
-from ...errors import InternalError, TritonError, shorten
 from .imports import Scope
 from .requests import ReceivedRequest
 
@@ -47,13 +46,10 @@ class Instance:
             return
         token = current_jobs.set(jobs)
         try:
-            responses = self._model.execute(requests.copy())
-            if type(responses) is not list and inspect.iscoroutine(responses):
+            if responses := self._responder.serve(self._model.execute, requests):
                 running = self._start(self._conclude_later(requests, responses))
                 if not self._responder.decoupled:
                     running.result()
-            else:
-                self._conclude(requests, responses)
         except BaseException as error:
             for job in jobs:
                 job.fail(error)
@@ -64,33 +60,9 @@ class Instance:
         self, requests: list[ReceivedRequest], responses: Coroutine[Any, Any, Any]
     ) -> None:
         try:
-            self._conclude(requests, await responses)
+            self._responder.conclude(requests.copy(), await responses)
         except BaseException as error:
             for request in requests:
-                request._job.fail(error)
-
-    def _conclude(self, requests: list[ReceivedRequest], responses: Any) -> None:
-        responder = self._responder
-        if responses is None:
-            responses = [None] * len(requests)
-        elif not isinstance(responses, list | tuple) or len(responses) != len(requests):
-            expected = "None" if responder.decoupled else f"a list of {len(requests)} responses"
-            raise InternalError(f"expected execute to return {expected}, got {shorten(responses)}")
-        for request, response in zip(requests, responses):  # noqa: B905
-            try:
-                if response is None:
-                    if request._is_rescheduled:
-                        request._job.reschedule()
-                    elif request._sender is None and not responder.decoupled:
-                        raise InternalError("execute returned None in place of a response")
-                elif responder.decoupled or request._is_rescheduled:
-                    raise InternalError(
-                        "execute returned a response, but a decoupled model uses its sender, and "
-                        "a rescheduled request gets None"
-                    )
-                else:
-                    responder.respond(request._job, response, True)
-            except TritonError as error:
                 request._job.fail(error)
 
     def _call(self, method: str, *arguments: object) -> Any:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._native import InferenceResponse, InferenceResponseSender, Job, Responder
+from ..._native import ModelTensor as Tensor
 from ...errors import shorten
 from ...forms import SequenceStep
 from . import scripting
 from .errors import TritonModelException, as_text
-from .tensors import Tensor
 
 SEQUENCE_START, SEQUENCE_END = 1, 2
 RELEASE_ALL, RELEASE_RESCHEDULE = 1, 2

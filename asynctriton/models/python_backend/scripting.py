@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from ... import _native, errors
 from ..._native import InferenceResponse, Response, Stream
+from ..._native import ModelTensor as Tensor
 from .errors import TritonError, TritonModelException
 from .imports import calling_scope, newest_scope
-from .tensors import Tensor
 
 if TYPE_CHECKING:
     from .backend import LoadedPython

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ..._native import InferenceResponse as InferenceResponse
 from ..._native import InferenceResponseSender as InferenceResponseSender
+from ..._native import ModelTensor
 from ...spec import datatype_of, dtype_of
 from . import requests
 from .config import ModelConfig as ModelConfig
@@ -24,8 +25,8 @@ from .requests import InferenceTrace as InferenceTrace
 from .requests import PreferredMemory as PreferredMemory
 from .scripting import ResponseIterator as ResponseIterator
 from .scripting import calling_model
-from .tensors import Tensor as Tensor
 
+Tensor = ModelTensor
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = requests.SEQUENCE_START
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = requests.SEQUENCE_END
 TRITONSERVER_REQUEST_RELEASE_ALL = requests.RELEASE_ALL

@@ -1,0 +1,139 @@
+# A model in Python takes turns on the GIL with its caller, so a second core gains a quick one nothing,
+# and waking that core costs several times the model's own work. So the caller has the model's
+# thread wake on its own core, and yields that core when it has nothing else to do.
+
+cdef extern from "<sched.h>" nogil:
+    ctypedef struct cpu_set_t:
+        pass
+    cdef struct sched_param:
+        int sched_priority
+    enum: SCHED_OTHER, SCHED_BATCH
+    void CPU_ZERO(cpu_set_t*)
+    void CPU_SET(int, cpu_set_t*)
+    bint CPU_ISSET(int, cpu_set_t*)
+    int sched_getaffinity(int thread, size_t, cpu_set_t*)
+    int sched_setaffinity(int thread, size_t, const cpu_set_t*)
+    int sched_getscheduler(int thread)
+    int sched_setscheduler(int thread, int policy, const sched_param*)
+    int sched_getcpu()
+    int sched_yield()
+
+cdef extern from "<unistd.h>" nogil:
+    int gettid()
+
+cdef enum:
+    QUICK_NS = 100_000      # A longer call may be native code, which should run beside the loop.
+    NS_FOR_EACH_RESPONSE = 5_000  # Our own share of a call, all of it under the GIL.
+    CROWDED_NS = 500_000    # A yield that loses this much gave the core to some other work.
+    PAUSE_FOR_EACH_LOST = 20
+
+cdef struct Handoffs:
+    uint64_t paused_until
+    uint64_t first_call_began  # Since the last yield.
+    uint64_t last_call_ended
+    uint64_t responses         # That models have ever sent.
+
+cdef Handoffs handoffs
+
+
+@cython.final
+cdef class TritonThread:
+    """A thread of Triton's that can be bound to a core while it waits."""
+
+    cdef int64_t id          # Zero until it is known, and once it has ended.
+    cdef int core            # That it is bound to, or -1.
+    cdef cpu_set_t allowed   # What it may use otherwise.
+    cdef bint is_polite      # Its waking doesn't preempt the caller, which still holds the GIL.
+
+    def __cinit__(self):
+        self.core = -1
+
+    cdef bint bind(self, int core) noexcept:
+        """Has it wake on this core, and says whether it will."""
+        cdef cpu_set_t only
+        if not read_atomically(&self.id):
+            return False
+        if self.core == core:
+            return True
+        if self.core < 0 and sched_getaffinity(self.id, sizeof(only), &self.allowed):
+            return False
+        self.set_polite(True)
+        CPU_ZERO(&only)
+        CPU_SET(core, &only)
+        if CPU_ISSET(core, &self.allowed) and not sched_setaffinity(self.id, sizeof(only), &only):
+            self.core = core
+        return self.core == core
+
+    cdef void unbind(self) noexcept:
+        if self.core >= 0 and self.id:
+            self.core = -1
+            sched_setaffinity(self.id, sizeof(cpu_set_t), &self.allowed)
+
+    cdef void set_polite(self, bint is_polite) noexcept:
+        cdef sched_param priority = sched_param(0)
+        if is_polite != self.is_polite and self.id:
+            if sched_getscheduler(self.id) == (SCHED_OTHER if is_polite else SCHED_BATCH):
+                sched_setscheduler(self.id, SCHED_BATCH if is_polite else SCHED_OTHER, &priority)
+                self.is_polite = is_polite
+
+
+@cython.final
+cdef class Pace:
+    """How long the calls on one instance's thread take, which decides where it wakes."""
+
+    cdef TritonThread thread
+    cdef TritonThread batcher  # Which requests pass through first, if the model has one.
+    cdef int64_t typical_ns
+    cdef uint64_t began, responses_before
+    cdef bint is_quick, is_running
+
+    def __cinit__(self):
+        self.thread = TritonThread()
+        self.thread.id = gettid()
+        self.typical_ns = 8 * QUICK_NS  # Slow until it has shown otherwise.
+
+    cdef void begin_call(self, uint64_t now) noexcept:
+        self.is_running = True
+        self.thread.unbind()  # The model sees all its cores, and so do the threads that it starts.
+        self.began = now
+        self.responses_before = handoffs.responses
+        handoffs.first_call_began = handoffs.first_call_began or now
+
+    cdef void end_call(self) noexcept:
+        self.is_running = False
+        cdef uint64_t now = now_ns()
+        cdef int64_t ours = (handoffs.responses - self.responses_before) * NS_FOR_EACH_RESPONSE
+        cdef int64_t took = min(max(<int64_t>(now - self.began) - ours, 0), <int64_t>8 * QUICK_NS)
+        handoffs.last_call_ended = now
+        self.typical_ns += (took - self.typical_ns) // 16
+        self.is_quick = self.typical_ns < QUICK_NS and now > handoffs.paused_until
+        if not self.is_quick:
+            self.thread.set_polite(False)
+            self.batcher.set_polite(False)
+            self.batcher.unbind()
+
+
+cdef bint summon_quick(list paces) noexcept:
+    """Brings a model's quick threads to this core, and says whether any is worth yielding to."""
+    cdef Pace pace
+    cdef int core = sched_getcpu()
+    cdef bint is_near = False
+    for pace in paces:
+        if pace.is_quick and not pace.is_running and pace.thread.bind(core):
+            pace.batcher.bind(core)
+            is_near = True
+    return is_near
+
+
+cdef void yield_core() noexcept:
+    cdef uint64_t began = now_ns()
+    handoffs.first_call_began = handoffs.last_call_ended = 0
+    for _ in range(2):  # The first turn may go to a batcher.
+        if not handoffs.first_call_began:
+            with nogil:
+                sched_yield()
+    cdef uint64_t now = now_ns()
+    cdef uint64_t ended = handoffs.last_call_ended if handoffs.last_call_ended else now
+    cdef int64_t lost = now - began - (ended - handoffs.first_call_began if handoffs.first_call_began else 0)
+    if lost > CROWDED_NS:
+        handoffs.paused_until = now + PAUSE_FOR_EACH_LOST * min(lost, <int64_t>100 * CROWDED_NS)
