@@ -121,6 +121,8 @@ cdef Placement placement_for(Call call):
     """None if the host is all that the call needs."""
     chosen = None if call.options is None else call.options.device
     default = None if call.is_internal else call.dispatcher.default_device
+    if type(chosen) is str and chosen == "cpu":
+        chosen = default = None
     if chosen is None and default is None and not gpu_count:
         return None
     cdef dict places = None if chosen is None and default is None else output_places(call.signature, chosen, default)

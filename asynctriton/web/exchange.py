@@ -21,6 +21,8 @@ LARGE = 1 << 18
 SLOWEST_UPLOAD = 1 << 16
 """Each this many bytes received give the client another second."""
 GONE = 499
+ANSWER_AT_ONCE = "asynctriton.answer_at_once"
+"""In the scope, on our own listener: a function that tries to send a whole response."""
 _TICK = 0.025
 
 
@@ -40,6 +42,7 @@ class Exchange:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, traffic: Traffic) -> None:
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
+        self.answer_at_once = scope.get(ANSWER_AT_ONCE)
         self.receive = receive
         self.send = send
         self.traffic = traffic
@@ -112,6 +115,8 @@ class Exchange:
 
     async def answer(self, body: bytes, kind: bytes = JSON, status: int = 200) -> None:
         self.has_answered = True
+        if self.answer_at_once and self.answer_at_once(status, kind, self.extra_headers, body):
+            return
         headers = (b"content-type", kind), (b"content-length", b"%d" % len(body))
         await self.send(
             {

@@ -1,4 +1,4 @@
-"""Runs an `App` on uvicorn, with the limits on slow clients that uvicorn lacks."""
+"""Runs an `App` on uvicorn, from the bound port to a graceful end."""
 
 import asyncio
 import signal
@@ -10,13 +10,10 @@ from contextlib import contextmanager
 from typing import cast
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from .app import App
+from .connection import Connection
 
-_MAX_HEAD = 1 << 18
-_MAX_PIPELINED = 256
-_IDLE_TIMEOUT = 75
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
@@ -58,7 +55,7 @@ class _Listener(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 app,
-                http=_Connection,
+                http=Connection,
                 interface="asgi3",
                 lifespan="off",
                 ws="none",
@@ -66,7 +63,6 @@ class _Listener(uvicorn.Server):
                 access_log=False,
                 proxy_headers=False,
                 server_header=False,
-                timeout_keep_alive=_IDLE_TIMEOUT,
             )
         )
 
@@ -112,36 +108,8 @@ class _Listener(uvicorn.Server):
         self._app.interrupt()
         asyncio.get_running_loop().call_later(0.25, drop_all)  # Time to write the errors.
 
-    def _connections(self) -> list[_Connection]:
-        return cast(list[_Connection], list(self.server_state.connections))
-
-
-class _Connection(HttpToolsProtocol):
-    _head_size = 0
-    _progress: object = None
-    _progress_time = 0.0
-
-    def data_received(self, data: bytes | memoryview) -> None:
-        super().data_received(data)
-        if self.cycle is not None and self.cycle.scope is self.scope:
-            self._head_size = 0
-        else:
-            self._head_size += len(data)
-            if self._head_size > _MAX_HEAD:
-                self.send_400_response(f"The request's headers are over {_MAX_HEAD} bytes.")
-        if len(self.pipeline) > _MAX_PIPELINED:
-            self.transport.abort()
-
-    def drop_if_slow(self, now: float, timeout: float) -> None:
-        """Drops a client that does not finish its headers, or has stopped reading."""
-        unsent = self.transport.get_write_buffer_size()
-        is_idle = self.timeout_keep_alive_task is not None
-        owes_request = not is_idle and (self.cycle is None or self.cycle.response_complete)
-        progress = (self.cycle, unsent) if unsent or owes_request else None
-        if progress is None or progress != self._progress:
-            self._progress, self._progress_time = progress, now
-        elif now - self._progress_time > timeout:
-            self.transport.abort()
+    def _connections(self) -> list[Connection]:
+        return cast(list[Connection], list(self.server_state.connections))
 
 
 @contextmanager
