@@ -26,6 +26,8 @@ from asynctriton.scoring.sources import Source
 BATCHES_PER_CHUNK = 16
 FEWEST_ROWS = 256
 CHUNKS_PER_WORKER = 8
+RETRIES = 3
+"""Of a chunk whose worker died. Ray's default never gives up on a row that crashes its model."""
 
 
 class RayEngine(Engine):
@@ -72,6 +74,7 @@ class RayEngine(Engine):
                 batch_size=None,
                 batch_format="pyarrow",
                 compute=ray.data.ActorPoolStrategy(size=self._workers),
+                max_task_retries=RETRIES,
                 **self._resources,
             )
         )
@@ -138,4 +141,9 @@ def _ours(error: ray.exceptions.RayError) -> Exception:
         if isinstance(cause, TritonError) and not isinstance(cause, ray.exceptions.RayError):
             return cause
         cause = getattr(cause, "cause", None) or cause.__cause__
+    if isinstance(error, ray.exceptions.RayActorError):
+        return InternalError(
+            f"a worker died {RETRIES + 1} times on the same rows. If a row crashes the model, "
+            f"give the model processes=True, so that only its batch fails. {error}"
+        )
     return InternalError(f"Ray gave up: {error}")

@@ -71,3 +71,8 @@ def mortal(x):
         fuse.unlink()
         os.kill(os.getpid(), signal.Signals[name])
     return {"y": 2 * x, "pid": np.full(len(x), os.getpid())}
+
+
+@model(inputs={"x": NUMBER}, outputs={"y": NUMBER})
+def fatal(x):
+    os.kill(os.getpid(), signal.SIGKILL)

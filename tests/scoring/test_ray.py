@@ -54,20 +54,23 @@ def isolation():
 
 
 @pytest.mark.timeout(300)
-def test_no_row_is_lost_or_doubled_when_one_of_two_workers_is_killed(isolation, scratch):
+def test_a_killed_worker_loses_no_row_and_a_fatal_row_stops_the_job(isolation, scratch):
     write_numbers("in.csv", 8000)
     job = shlex.join([*COMMAND, "in.csv", "out.csv", f"{MODELS}:mortal", "--ray", "2"])
     dataset = shlex.join([sys.executable, "-c", DATASET])
-    # One cluster serves both, since it takes longer to start than they take to run.
+    # One cluster serves all, since it takes longer to start than they take to run.
+    doomed = shlex.join([*COMMAND, "few.csv", "no.csv", f"{MODELS}:fatal", "--ray", "1"])
+    write_numbers("few.csv", 3)
     lit = "printf SIGKILL > fuse && {} && test ! -e fuse"
     done = subprocess.run(
-        [*LAUNCHER, "sh", "-c", f"{lit.format(job)} && {lit.format(dataset)}"],
+        [*LAUNCHER, "sh", "-c", f"{lit.format(job)} && {lit.format(dataset)} && ! {doomed}"],
         env=os.environ
         | {"FUSE": str(scratch / "fuse"), "PAUSE": "0.02", "PYTHONPATH": str(MODELS.parent)},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
+    assert "a worker died 4 times" in done.stderr
 
     assert_each_number_doubled_once("out.csv", 8000)
     assert len(set(column("out.csv", "pid"))) >= 2
