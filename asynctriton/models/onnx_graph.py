@@ -27,6 +27,7 @@ _TYPE = re.compile(
     r"(optional\()?tensor\((bool|string|double|u?int(?:8|16|32|64)|b?float16|float)\)+"
 )
 _DTYPES: dict[str, Any] = {"float": "float32", "double": "float64", "string": str}
+_POISONS = np.nan, np.inf, -np.inf, 0.0
 _TRIAL_ROWS, _TRIAL_LENGTH, _TRIAL_SECONDS = 4, 32, 10
 
 
@@ -150,11 +151,29 @@ class Graph:
                 alone = self.run(outputs, {name: inputs[name][rows] for name in inputs}, options)
                 if not all(_agree(alone[name], together[name][rows]) for name in outputs):
                     return False
+            return not any(
+                self._spills(outputs, inputs, together, poison, options) for poison in _POISONS
+            )
         except Exception:
             return False  # The graph refuses such inputs, so nothing is known.
         finally:
             timer.cancel()
-        return True
+
+    def _spills(
+        self, outputs: list[str], inputs: Arrays, usual: Arrays, poison: float, options: Any
+    ) -> bool:
+        """Whether an extreme first row changes the others, as through a clip to the largest."""
+        floats = [name for name in inputs if "float" in inputs[name].dtype.name]
+        if not floats:
+            return False
+        poisoned = inputs | {name: inputs[name].copy() for name in floats}
+        for name in floats:
+            poisoned[name][0] = poison
+        try:
+            changed = self.run(outputs, poisoned, options)
+        except InvalidArgumentError:  # Such a request would fail, and harm no other.
+            return False
+        return not all(_agree(usual[name][1:], changed[name][1:]) for name in outputs)
 
 
 def _specs(tensors: Iterable[Any], optional: bool = False) -> dict[str, Spec]:

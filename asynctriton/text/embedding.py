@@ -1,8 +1,10 @@
 """`embedder`: a sentence-transformers model on onnxruntime, as a batching `Model`."""
 
 import functools
+import mmap
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -76,7 +78,6 @@ class Embedder:
         self, recipe: Recipe, token_budget: int, threads: int | None, instances: int
     ) -> None:
         self._recipe = recipe
-        self._token_budget = token_budget
         tokenizer = read_tokenizer(recipe.folder)
         tokenizer.truncation = Truncation(recipe.max_tokens, direction=recipe.truncation_side)
         self._tokenizer = tokenizer.compile()
@@ -85,6 +86,8 @@ class Embedder:
 
         threads = max(1, usable_cores() // instances) if threads is None else threads
         self._session = onnx_session(recipe.graph, threads=threads, huge_pages=True)
+        # Such a graph shares one scale across a run, so a text's neighbours would change it.
+        self._token_budget = 1 if _is_dynamically_quantised(recipe.graph) else token_budget
         self._inputs = self._read_inputs()
         outputs = [each.name for each in self._session.get_outputs()]
         self._outputs = [_POOLED] if _POOLED in outputs and not recipe.poolings else outputs[:1]
@@ -168,6 +171,11 @@ class Embedder:
         for layer in self._recipe.layers:
             vector = layer(vector)
         return vector[: self._recipe.kept_width]
+
+
+def _is_dynamically_quantised(graph: Path) -> bool:
+    with graph.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(b"DynamicQuantize") >= 0
 
 
 def group_by_length(lengths: Sequence[int], budget: int) -> list[list[int]]:

@@ -197,3 +197,17 @@ async def test_what_cannot_be_served_says_why(tmp_path):
     write(tmp_path, pooling={}, graph=GRAPH.replace("attention_mask", "past"))
     with pytest.raises(TritonError, match=r"takes \['input_ids', 'past'\]"):
         await Server(models=[embedder(tmp_path)]).start()
+
+
+async def test_a_quantised_model_gives_a_text_the_same_vector_in_any_batch(tmp_path):
+    graph = GRAPH.replace(
+        "tokens = Gather(table, input_ids)",
+        """exact = Gather(table, input_ids) q, scale, zero = DynamicQuantizeLinear(exact)
+        tokens = DequantizeLinear(q, scale, zero)""",
+    )
+    model = embedder(write(tmp_path, pooling={}, graph=graph), threads=1)
+    async with Server(models=[model]) as server:
+        together = await server.infer(model.name, {"text": TEXTS})
+        for text, vector in zip(TEXTS, together["embedding"], strict=True):
+            alone = await server.infer(model.name, {"text": [text]})
+            np.testing.assert_array_equal(alone["embedding"][0], vector)

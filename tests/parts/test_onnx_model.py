@@ -76,6 +76,9 @@ async def test_strings_are_not_read_as_the_repr_of_bytes(file, shape, x):
     [
         "{ y = Softmax<axis = 0>(x) }",
         "<int64 axis = {0}> { y = CumSum(x, axis) }",
+        # Only a large value anywhere in the batch scales the rest.
+        """<float two = {2}> { top = ReduceMax<keepdims = 0>(x)
+            scale = Max(top, two) y = Div(x, scale) }""",
         "{ q, scale, zero = DynamicQuantizeLinear(x) y = DequantizeLinear(q, scale, zero) }",
     ],
 )
