@@ -18,6 +18,7 @@ from .models.definition import check_model_name
 type Files = Mapping[str, Buffer | str]
 
 _DEEPEST = 32
+_FILE_CLOCK_TICK = 0.02
 
 
 def is_hidden(name: str) -> bool:
@@ -101,6 +102,17 @@ class Folders:
             name in renamed.values() or (name not in renamed and (repository / name).is_dir())
             for repository, renamed in self._renamed.copy().items()
         )
+
+    def mark_as_changed(self, name: str) -> bool:
+        """Makes Triton reload a model's folder, by a new ctime alone. False if it is read-only."""
+        time.sleep(_FILE_CLOCK_TICK)  # Triton may have dated the loaded model by a finer clock.
+        try:
+            for version in (each for top in self.models()[name] for each in _subfolders(top)):
+                status = version.stat()
+                os.utime(version, ns=(status.st_atime_ns, status.st_mtime_ns))
+        except OSError, KeyError:
+            return False
+        return True
 
     def is_own(self, name: str) -> bool:
         return (self._own / name).is_symlink()

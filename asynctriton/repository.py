@@ -106,8 +106,12 @@ class Repository:
                 raise NotFoundError(f"no repository has a model {name!r}: {known}")
             elif name in self.catalog.in_code or (name in self._overrides and not override):
                 # Triton would find the folder unchanged, and keep what took its place.
-                self._unload(name, self._options.close_timeout)
+                self._force_reload(name)
             self._load(name, loop, override)
+
+    def _force_reload(self, name: str) -> None:
+        if not self.folders.mark_as_changed(name):
+            self._unload(name, self._options.close_timeout)
 
     def _load_files(
         self, name: str, loop: asyncio.AbstractEventLoop, override: str | None, files: Files
@@ -186,7 +190,7 @@ class Repository:
                 return
             override = self._overrides.get(name)
             if not is_newer:  # Triton reloads only what is newer, and a rollback may not be.
-                self._unload(name, self._options.close_timeout)
+                self._force_reload(name)
             self._load(name, loop, override)
 
     def follow_removal(self, name: str) -> None:

@@ -231,3 +231,27 @@ async def test_an_ensemble_survives_a_failed_reload_of_its_step(tmp_path):
                 "step", config={**await server.config("step"), "default_model_filename": "no.py"}
             )
         assert await answer(server, "whole") == 1
+
+
+@pytest.mark.parametrize("stand_in", ["a config", "code"])
+async def test_going_back_to_an_unchanged_folder_refuses_no_request(tmp_path, stand_in):
+    folder = write_constant(tmp_path, "m", 1, initialize="__import__('time').sleep(0.05)")
+    dates = [path.stat().st_mtime_ns for path in folder.glob("*")]
+    async with Server(tmp_path) as server:
+        if stand_in == "code":
+            one = Spec("int32", (1,))
+            await server.load(model(name="m", inputs={"x": one}, outputs={"y": one})(_seven))
+        else:
+            marked = {"parameters": {"mark": {"string_value": "given"}}}
+            await server.load("m", config={**await server.config("m"), **marked})
+        loading = asyncio.create_task(server.load("m"))
+        while not loading.done():
+            assert await answer(server, "m") in (1, 7)
+        await loading
+        assert await answer(server, "m") == 1
+        assert not (await server.config("m"))["parameters"]
+    assert [path.stat().st_mtime_ns for path in folder.glob("*")] == dates
+
+
+def _seven(x):
+    return {"y": [7]}
