@@ -10,6 +10,7 @@ cimport numpy as cnp
 from cpython.buffer cimport PyBUF_READ
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.contextvars cimport PyContext_CopyCurrent, PyContext_Enter, PyContext_Exit
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.long cimport PyLong_AsLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromMemory
 from cpython.object cimport PyObject
@@ -99,6 +100,7 @@ include "placement.pxi"   # a request's inputs and outputs, on their devices
 include "call.pxi"        # a request, as the caller sees it
 include "stream.pxi"      # a call's responses, one at a time
 include "dispatcher.pxi"  # all the calls of one server
+include "blocking.pxi"    # a call from a thread with no loop
 include "window.pxi"      # the calls of one map
 
 # The model's side

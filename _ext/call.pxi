@@ -14,7 +14,7 @@ cdef class Call(Pending):
 
     cdef Dispatcher dispatcher
     cdef Options options         # None if the caller gave no keyword.
-    cdef object model
+    cdef readonly object model
     cdef object inputs
     cdef Route route
     cdef Signature signature
@@ -107,7 +107,8 @@ cdef class Call(Pending):
                 f"model {self.signature.name!r} is overloaded: {self.flight.gate.max_waiting} "
                 "requests already wait for their turn (max_waiting)"
             ))
-        if self.options is not None and self.options.timeout is not None and not self.is_over:
+        has_timeout = self.options is not None and self.options.timeout is not None
+        if has_timeout and not self.is_over and self.mailbox.loop is not None:
             self.timer = self.mailbox.loop.call_later(self.options.timeout, self.expire)
 
     cdef int submit(self) except -1:
@@ -274,9 +275,12 @@ cdef class Call(Pending):
 
     def expire(self):
         if self.timer is not None:
-            self.abandon(TimeoutError(
-                f"model {self.signature.name!r} did not finish in {self.options.timeout:g} s"
-            ))
+            self.time_out()
+
+    cdef int time_out(self) except -1:
+        return self.abandon(TimeoutError(
+            f"model {self.signature.name!r} did not finish in {self.options.timeout:g} s"
+        ))
 
     cdef int tell_watchers(self) except -1:
         self.has_paused = False
@@ -291,8 +295,12 @@ cdef class Call(Pending):
         del calls[self.serial]
         if self.options is None or self.options.sequence_id is None:  # For `closing_call`.
             self.payloads = None
+        elif self.options.sequence is not None and self.route.never_idles_out and self.flight.saw_final:
+            self.dispatcher.note_step(self)
         trace, self.trace = self.trace, None
         if trace is not None and trace.buffer.size:
+            if self.failed_step is not None:
+                trace.error = str(self.failed_step)
             self.mailbox.call_soon(trace.deliver, trace.context)
         return 0
 
@@ -331,8 +339,16 @@ cdef class Call(Pending):
         if self.is_over:
             self.wake()
 
-    def cancel(self):
-        self.abandon(RequestCancelledError(f"the request to model {shorten(self.model)} was cancelled"))
+    def cancel(self, error=None):
+        self.abandon(error or RequestCancelledError(f"the request to model {shorten(self.model)} was cancelled"))
+
+    @property
+    def version(self):
+        return None if self.options is None else self.options.version
+
+    @property
+    def is_answered(self):
+        return self.is_over or self.flight.saw_final
 
     @property
     def started(self):

@@ -14,10 +14,12 @@ cdef class Dispatcher:
     cdef int64_t stream_buffer
     cdef public object default_device  # For outputs. None for the host.
     cdef public dict routes
+    cdef dict loose_sequences  # By model and id, the last call of each that may be abandoned, and its end.
     cdef object tracing
     cdef int64_t trace_every
     cdef int64_t untraced      # Calls since the last sampled one.
-    cdef dict mailboxes       # By event loop.
+    cdef dict mailboxes       # By event loop, or by itself if it has none.
+    cdef list spare_mailboxes # Those with none, while no thread has borrowed them.
     cdef Mailbox last_mailbox
     cdef str refusal          # Why new calls are refused, or None.
     cdef bint is_draining     # Calls that finish work in progress are still taken.
@@ -26,6 +28,8 @@ cdef class Dispatcher:
     def __cinit__(self):
         self.routes = {}
         self.mailboxes = {}
+        self.spare_mailboxes = []
+        self.loose_sequences = {}
         self.refusal = "the server is not started: use `async with Server(...)` or `await start()`"
 
     def open(self, uintptr_t server, int64_t stream_buffer, tracing=None):
@@ -46,6 +50,9 @@ cdef class Dispatcher:
         if self.refusal is not None:
             raise UnavailableError(self.refusal)
         return 0
+
+    cdef int check_open_or_draining(self) except -1:
+        return 0 if self.is_draining else self.check_open()
 
     cpdef Call call(
         self, model, inputs, outputs=None, parameters=None, timeout=None, priority=None, version=None,
@@ -85,7 +92,9 @@ cdef class Dispatcher:
     cdef bint enroll(self, Call call) except -1:
         """Takes hold of a call, and says whether it skips admission."""
         global last_serial
-        cdef Mailbox mailbox = self.mailbox_for(get_running_loop())
+        cdef Mailbox mailbox = call.mailbox
+        if mailbox is None:
+            mailbox = self.mailbox_for(get_running_loop())
         # A sequence that has begun must go on: those that wait behind it may hold every slot.
         cdef bint is_in_progress = call.is_internal or current_jobs.get() is not None or (
             call.options is not None
@@ -113,8 +122,7 @@ cdef class Dispatcher:
         if self.last_mailbox is not None and self.last_mailbox.loop is loop:
             return self.last_mailbox
         if loop not in self.mailboxes:
-            if not self.is_draining:
-                self.check_open()
+            self.check_open_or_draining()
             self.sweep()
             self.mailboxes[loop] = Mailbox(loop)
         self.last_mailbox = self.mailboxes[loop]
@@ -123,8 +131,10 @@ cdef class Dispatcher:
     def sweep(self):
         """Cancels the calls of loops that have closed, and drains their mailboxes for them."""
         cdef Mailbox mailbox
+        for mailbox in self.spare_mailboxes.copy():
+            mailbox.collect()
         for mailbox in list(self.mailboxes.values()):
-            if not mailbox.loop.is_closed():
+            if mailbox.loop is None or not mailbox.loop.is_closed():
                 continue
             mailbox.collect()
             for call in self.calls_of(mailbox):
@@ -137,7 +147,7 @@ cdef class Dispatcher:
         return [call for call in list(calls.values()) if (<Call>call).mailbox is mailbox]
 
     cdef int drop(self, Mailbox mailbox) except -1:
-        self.mailboxes.pop(mailbox.loop, None)
+        self.mailboxes.pop(mailbox if mailbox.loop is None else mailbox.loop, None)
         self.last_mailbox = None
         mailbox.close()
         return 0
@@ -161,6 +171,25 @@ cdef class Dispatcher:
         for call in self.calls_to(model):
             (<Call>call).cancel_with(UnavailableError(reason))
 
+    cdef int note_step(self, Call call) except -1:
+        """Remembers a sequence that its caller manages, and that Triton would never time out."""
+        key = call.model, call.options.sequence_id
+        if call.options.sequence_flags & SEQUENCE_END:
+            self.loose_sequences.pop(key, None)
+        else:
+            self.loose_sequences[key] = call, now_ns()
+        return 0
+
+    def take_loose_sequences(self, double idle_for, model=None):
+        """The calls that would end those that have been idle for so many seconds."""
+        steps = self.loose_sequences.copy()
+        cdef uint64_t now = now_ns()
+        keys = [
+            key for key, (_, ended) in steps.items()
+            if model in (None, key[0]) and (now - <uint64_t>ended) / 1e9 >= idle_for
+        ]
+        return [step[0].closing_call() for key in keys if (step := self.loose_sequences.pop(key, None))]
+
     def reclaim(self):
         """Deletes requests whose callbacks an ensemble lost. No model may still be able to run them."""
         cdef Call call
@@ -176,5 +205,7 @@ cdef class Dispatcher:
             return False
         for mailbox in list(self.mailboxes.values()):
             self.drop(mailbox)
+        self.spare_mailboxes = []
+        self.loose_sequences.clear()
         self.server = NULL
         return True

@@ -115,6 +115,9 @@ cdef class Job:
         """Whether nobody wants an answer any more."""
         return self.is_unwanted()
 
+    def is_part_of(self, Call call):
+        return self.call is call
+
     cdef bint is_open(self) noexcept:
         # Another job for the same rescheduled request may have ended it.
         return self.factory and not (self.signature.iterative and self.caller_has_final() and not self.is_step())

@@ -98,10 +98,10 @@ cdef class Waiter:
 
 @cython.final
 cdef class Mailbox:
-    """Carries events from Triton's threads to one event loop."""
+    """Carries events from Triton's threads to one event loop, or to whichever blocked thread borrows it."""
 
     cdef Inbox* inbox
-    cdef object loop
+    cdef object loop     # None if it is for borrowing.
     cdef Event* backlog  # Taken from the inbox, and not yet handled.
     cdef Event* backlog_end
     cdef list ready      # Waiters to resume.
@@ -120,8 +120,9 @@ cdef class Mailbox:
         self.inbox.references = 1
         self.loop = loop
         self.ready = []
-        # In an empty context, or the reader would keep the first caller's variables alive.
-        contextvars.Context().run(loop.add_reader, fd, self.drain)
+        if loop is not None:
+            # In an empty context, or the reader would keep the first caller's variables alive.
+            contextvars.Context().run(loop.add_reader, fd, self.drain)
         live.mailboxes += 1
 
     def __dealloc__(self):
@@ -203,7 +204,7 @@ cdef class Mailbox:
                 self.ready[:0] = batch[resumed:]
             if self.ready or self.backlog != NULL:
                 self.signal()
-            elif self.is_closed:
+            elif self.is_closed and self.loop is not None:
                 self.loop.remove_reader(self.inbox.fd)
 
     cdef void close(self) noexcept:

@@ -6,6 +6,7 @@ cdef class Route:
     cdef readonly Admission admission
     cdef readonly bint is_stateful
     cdef readonly bint has_text_ids
+    cdef bint never_idles_out  # Its sequences last until they are ended.
     cdef dict versions
     cdef bint reaches_our_backend
     cdef Traits traits
@@ -17,7 +18,7 @@ cdef class Route:
 
     def __cinit__(
         self, signatures, Admission admission not None, *, bint reaches_our_backend, bint is_stateful,
-        bint has_text_ids, str cancelling, bint drops_parameters, bint has_labels,
+        bint has_text_ids, bint never_idles_out, str cancelling, bint drops_parameters, bint has_labels,
         priority_levels, Py_ssize_t cache_entries, frozenset gpu_inputs,
     ):
         self.versions = {signature.version: signature for signature in signatures}
@@ -26,6 +27,7 @@ cdef class Route:
         self.reaches_our_backend = reaches_our_backend
         self.is_stateful = is_stateful
         self.has_text_ids = has_text_ids
+        self.never_idles_out = never_idles_out
         self.traits = Traits({"at once": AT_ONCE, "on response": ON_RESPONSE, "never": NEVER}[cancelling], drops_parameters)
         self.has_labels = has_labels
         self.priority_levels = priority_levels

@@ -12,13 +12,14 @@ from typing import Any, Self
 
 from anyio.from_thread import start_blocking_portal
 
-from ._native import Response
+from ._native import Call, Response, block_until_answered
 from .errors import AlreadyExistsError, InvalidArgumentError, UnavailableError, check_type
 from .server import Inputs, Server
 
 # How much of a stream is handed to the reader's thread before the loop waits for it to catch up.
 _WINDOW_RESPONSES = 256
 _WINDOW_BYTES = 1 << 20
+_CLOSED = "the client closed before the call finished"
 
 
 class Client:
@@ -33,6 +34,7 @@ class Client:
         self._lock = threading.RLock()  # A dropped stream may be collected while it is held.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._portal = ExitStack()
+        self._calls: set[Call] = set()  # Those that their own threads wait for.
         self._owns_server = False
         self._pid = os.getpid()
 
@@ -67,6 +69,8 @@ class Client:
             with self._lock:
                 self._loop = None
                 portal = self._portal.pop_all()
+            for call in self._calls.copy():
+                call.cancel(UnavailableError(_CLOSED))
             portal.close()
 
     def __enter__(self) -> Self:
@@ -82,7 +86,14 @@ class Client:
 
     def infer(self, model: str, inputs: Inputs, **keywords: Any) -> Response:
         """`Server.infer`, with the same keywords."""
-        return self.run(self.server.infer(model, inputs, **keywords))
+        call = self.server._dispatcher.call(model, inputs, **keywords)
+        self._calls.add(call)
+        try:
+            self._check_caller()
+            response = block_until_answered(call)
+        finally:
+            self._calls.discard(call)
+        return self.run(_answer(call)) if response is None else response
 
     def stream(self, model: str, inputs: Inputs, **keywords: Any) -> Generator[Response]:
         """`Server.stream`. Closing or dropping the generator cancels the request."""
@@ -128,9 +139,19 @@ class Client:
                     put(reached := asyncio.Event())
                     await reached.wait()
 
-    def _submit(self, work: _Work) -> None:
-        if self._loop and asyncio._get_running_loop() is self._loop:
+    def _check_caller(self) -> None:
+        if asyncio._get_running_loop() is self._running_loop():
             raise InvalidArgumentError("this would block the client's own loop: use await")
+
+    def _running_loop(self) -> asyncio.AbstractEventLoop:
+        if self._pid != os.getpid():
+            raise UnavailableError("a client doesn't survive a fork: start it in the child")
+        if (loop := self._loop) is None:
+            raise UnavailableError("the client is not running: use `with Client(...)`")
+        return loop
+
+    def _submit(self, work: _Work) -> None:
+        self._check_caller()
         self._call_soon(work.start)
         work.is_submitted = True
 
@@ -142,12 +163,9 @@ class Client:
                 work.coroutine.close()
 
     def _call_soon(self, callback: Callable[[], object]) -> None:
-        if self._pid != os.getpid():
-            raise UnavailableError("a client doesn't survive a fork: start it in the child")
+        self._running_loop()  # Before the lock, which a forked child may find taken.
         with self._lock:
-            if self._loop is None:
-                raise UnavailableError("the client is not running: use `with Client(...)`")
-            self._loop.call_soon_threadsafe(callback)
+            self._running_loop().call_soon_threadsafe(callback)
 
 
 class _Work:
@@ -173,6 +191,10 @@ class _Work:
             self._task.exception()  # Nobody is left to tell.
 
 
+async def _answer(call: Call) -> Response:
+    return await call
+
+
 def _take[T](queue: SimpleQueue[T]) -> T:
     while True:
         try:
@@ -189,5 +211,5 @@ def _size_of(array: Any) -> int:
 
 def _outcome[T](task: asyncio.Task[T]) -> T:
     if task.cancelled():
-        raise UnavailableError("the client closed before the call finished")
+        raise UnavailableError(_CLOSED)
     return task.result()

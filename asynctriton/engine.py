@@ -24,7 +24,7 @@ from .models.loading import BACKENDS, Loader
 from .options import Options
 from .reports import ServerMetadata
 from .repository import GRACE, Repository
-from .sequence import end_sequences
+from .sequence import end_abandoned_sequences, end_sequences
 from .threads import poll
 
 CLOSED = "the server is closed"
@@ -191,6 +191,7 @@ class Engine:
             self.log.follow_level(self.library)
             self.log.forward()
             self.dispatcher.sweep()
+            end_abandoned_sequences(self._host, self.options.sequence_timeout)
             if time.monotonic() >= next_trim:
                 next_trim = time.monotonic() + _IDLE_MEMORY_SECONDS
                 _native.trim_pool(1)

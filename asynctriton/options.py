@@ -52,6 +52,8 @@ class Options:
     """What to do with the traces of a sample of all requests."""
     close_timeout: float = 10.0
     """How long a close or an unload lets running requests go on."""
+    sequence_timeout: float = 600.0
+    """How long a stateful `@model` keeps an idle sequence that no `async with` holds."""
 
     # Loading
     startup_models: Collection[str] | None = None
@@ -130,7 +132,8 @@ class Options:
         for name in "host_limit", "gpu_limit":
             check_number(name, getattr(self, name) or 0)
         check_devices(self.device)
-        check_number("close_timeout", self.close_timeout, whole=False)
+        for name in "close_timeout", "sequence_timeout":
+            check_number(name, getattr(self, name), whole=False)
         check_type("tracing", self.tracing, Tracing | None, "Tracing(handler)")
         check_type("cache", self.cache, tuple | None, "a library and its settings")
         check_type("library", self.library, str | os.PathLike | None, "a path")
@@ -166,6 +169,7 @@ class ServerOptions(TypedDict, total=False):
     cache: tuple[PathLike, Mapping[str, Any]] | None
     tracing: Tracing | None
     close_timeout: float
+    sequence_timeout: float
     startup_models: Collection[str] | None
     skip_failed_models: bool
     strict_readiness: bool

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from . import _native
 from .cache import cache_entries
-from .models.definition import Definition
+from .models.definition import NEVER_IDLE_MICROSECONDS, Definition
 from .models.loading import signature_from
 from .options import Options
 
@@ -30,6 +30,7 @@ def build_route(
         reaches_our_backend=any(each["backend"] in our_backends for each in reached),
         is_stateful=is_stateful,
         has_text_ids=any(map(_has_text_ids, reached)),
+        never_idles_out=any(map(_never_idles_out, reached)),
         cancelling=_cancelling(latest, steps, our_backends),
         drops_parameters=bool(steps) and not is_stateful,
         has_labels=any(out.get("label_filename") for each in reached for out in each["output"]),
@@ -51,6 +52,11 @@ def _cancelling(
     if config.get("sequence_batching", {}).get("iterative_sequence"):
         return "on response" if _streams_natively(config, our_backends) else "never"
     return "at once"
+
+
+def _never_idles_out(config: Config) -> bool:
+    limit = config.get("sequence_batching", {}).get("max_sequence_idle_microseconds", 0)
+    return int(limit) >= NEVER_IDLE_MICROSECONDS
 
 
 def _has_text_ids(config: Config) -> bool:

@@ -172,10 +172,24 @@ def end_sequences(host: Host, model: str | None = None) -> None:
         for (dispatcher, name, _), sequence in _open.copy().items()
         if dispatcher is host.dispatcher and model in (None, name)
     ]
+    loose = host.dispatcher.take_loose_sequences(0, model)
 
     async def end() -> None:
+        _start_each(loose)
         for sequence in sequences:
             sequence._end()
 
-    if sequences:
+    if sequences or loose:
         host.block_on(end())
+
+
+def end_abandoned_sequences(host: Host, timeout: float) -> None:
+    """A caller that manages its own sequence, such as an HTTP client, may go and never end it."""
+    if calls := host.dispatcher.take_loose_sequences(timeout):
+        host.loop.call_soon_threadsafe(_start_each, calls)
+
+
+def _start_each(calls: list[_native.Call]) -> None:
+    for call in calls:
+        with suppress(TritonError):  # The server has closed, and the sequence with it.
+            call.start()

@@ -209,3 +209,8 @@ class Fussy:
 
     def close(self):
         (self.folder / "closed").touch()
+
+
+@model(inputs={"x": Spec("int64")}, outputs={"y": Spec("int64")}, processes=True)
+def circling(x):
+    return current_context().infer("back", {"x": x})

@@ -6,7 +6,7 @@ from typing import Any
 from .. import _native
 from .._native import Response, Stream
 from ..errors import InvalidArgumentError
-from .host import Host
+from .host import Host, refuse_to_block_a_loop
 
 
 class JobView:
@@ -67,6 +67,7 @@ class Context:
             self.requests.append(Request(job, slice(start, start + job.rows)))
             start += job.rows
         self._model = jobs[0].model
+        self._host: Host = self._model.host
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -97,24 +98,17 @@ class Context:
 
     def infer(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> Response:
         """Calls another model, and blocks this instance until it answers."""
-        return self._host_for(model).blocking_infer(model, inputs, **keywords)
+        refuse_to_block_a_loop()
+        return self._host.blocking_infer(model, inputs, **keywords)
 
     def stream(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> Iterator[Response]:
-        return self._host_for(model).blocking_stream(model, inputs, **keywords)
+        return self._host.blocking_stream(model, inputs, **keywords)
 
     async def async_infer(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> Response:
-        response: Response = await self._model.host.call(model, inputs, **keywords)
-        return response
+        return await self._host.call(model, inputs, **keywords)
 
     def async_stream(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> Stream:
-        stream: Stream = self._model.host.stream(model, inputs, **keywords)
-        return stream
-
-    def _host_for(self, callee: str) -> Host:
-        if callee == self._model.name:
-            raise InvalidArgumentError(f"model {callee!r} would wait for itself; make it async")
-        host: Host = self._model.host
-        return host
+        return self._host.stream(model, inputs, **keywords)
 
 
 def current_context() -> Context:

@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import InvalidArgumentError, check_number, shorten
 from ..spec import Spec
 
+NEVER_IDLE_MICROSECONDS = 365 * 24 * 3600 * 10**6
 OWN_BACKEND = "asynctriton"
 _NAME = re.compile(r"[^./\0\ud800-\udfff][^/\0\ud800-\udfff]*")
 

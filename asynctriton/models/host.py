@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _native
 from .._native import Response, Stream
 from ..errors import InvalidArgumentError
+from .waits import Waits
 
 if TYPE_CHECKING:
     from ..engine import Engine
@@ -19,6 +20,7 @@ class Host:
     def __init__(self, dispatcher: _native.Dispatcher, engine: Engine | None = None) -> None:
         self.engine = engine  # None in a worker process.
         self.dispatcher = dispatcher
+        self._waits = Waits()
         self._lock = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
@@ -26,6 +28,8 @@ class Host:
     def call(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> _native.Call:
         call = self.dispatcher.call(model, inputs, **keywords)
         call.is_internal = True
+        if (jobs := _native.current_jobs.get()) and self.engine and isinstance(model, str):
+            self._waits.add(jobs, call, self.engine.repository.catalog.steps(model))
         return call
 
     def stream(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> Stream:
@@ -37,7 +41,10 @@ class Host:
         return self.engine.use(function, self.engine, *arguments)
 
     def blocking_infer(self, model: str, inputs: Mapping[str, Any], **keywords: Any) -> Response:
-        return self.block_on(self.call(model, inputs, **keywords))
+        """It blocks whatever loop this thread runs."""
+        call = self.call(model, inputs, **keywords)
+        response = _native.block_until_answered(call) if self.engine else None
+        return self.wait_for(call) if response is None else response
 
     def blocking_stream(
         self, model: str, inputs: Mapping[str, Any], **keywords: Any
@@ -49,9 +56,13 @@ class Host:
     def block_on[T](
         self, awaitable: Awaitable[T], loop: asyncio.AbstractEventLoop | None = None
     ) -> T:
+        refuse_to_block_a_loop()
+        return self.wait_for(awaitable, loop)
+
+    def wait_for[T](
+        self, awaitable: Awaitable[T], loop: asyncio.AbstractEventLoop | None = None
+    ) -> T:
         """Waits on our own loop by default, which works whatever the caller's loop is doing."""
-        if asyncio._get_running_loop():
-            raise InvalidArgumentError("this call would block the event loop: await its async form")
 
         async def wait() -> T:
             return await awaitable
@@ -76,3 +87,8 @@ class Host:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
+
+
+def refuse_to_block_a_loop() -> None:
+    if asyncio._get_running_loop():
+        raise InvalidArgumentError("this call would block the event loop: await its async form")

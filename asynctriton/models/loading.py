@@ -65,6 +65,19 @@ class LoadedModel:
         only_host = self.config["parameters"].get("FORCE_CPU_ONLY_INPUT_TENSORS", {})
         return bool(self.config["backend"] != "python" or only_host.get("string_value") == "no")
 
+    @property
+    def blocks_on_calls(self) -> bool:
+        """Whether an instance serves nothing else while it waits for another model."""
+        return not self.signature.decoupled
+
+    @property
+    def instance_count(self) -> int:
+        return sum(group["count"] for group in self.config["instance_group"])
+
+    def serves(self, name: str, version: int | None) -> bool:
+        route = self.host.dispatcher.routes.get(name) if name == self.name else None
+        return route is not None and self.version == (version or route.latest.version)
+
     def wait_for[T](self, awaitable: Awaitable[T]) -> T:
         """Runs the model's async code from one of Triton's threads."""
         return self.host.block_on(awaitable, self.loop)
@@ -104,6 +117,10 @@ class LoadedDefinition(LoadedModel):
         self.model = cast("Model", model)
         self.states: dict[int | str | None, dict[str, Any]] = {}  # By sequence id.
         self.executors: list[Any] = []
+
+    @property
+    def blocks_on_calls(self) -> bool:
+        return not self.model.is_async
 
     @cached_property
     def signature(self) -> _native.Signature:

@@ -13,12 +13,10 @@ from ..devices import instance_kind
 from ..errors import InvalidArgumentError, check_number, shorten
 from ..spec import Spec
 from .coroutines import AsyncBatchExecutor, AsyncGeneratorExecutor
-from .definition import OWN_BACKEND, Definition
+from .definition import NEVER_IDLE_MICROSECONDS, OWN_BACKEND, Definition
 from .functions import BatchExecutor
 from .generators import GeneratorExecutor
 from .loading import Executor, LoadedDefinition
-
-_A_YEAR = 365 * 24 * 3600
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -124,7 +122,7 @@ class Model(Definition):
             return {
                 "sequence_batching": {
                     # Triton's default of a second would end a sequence whose client is merely slow.
-                    "max_sequence_idle_microseconds": _microseconds(_A_YEAR),
+                    "max_sequence_idle_microseconds": NEVER_IDLE_MICROSECONDS,
                     "oldest": delay | {"max_candidate_sequences": self.max_sequences},
                 }
             }

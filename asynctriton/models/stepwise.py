@@ -7,8 +7,9 @@ from typing import Any
 
 from ..errors import InvalidArgumentError, check_number
 from ..spec import Spec
+from .definition import NEVER_IDLE_MICROSECONDS
 from .loading import Executor, LoadedDefinition
-from .model import _A_YEAR, Model, _microseconds, _unwrap
+from .model import Model, _unwrap
 from .steps import IterativeExecutor, StepExecutor
 
 # Triton's slots for an iterative model. They outnumber ours, so that a paused request keeps nobody
@@ -42,7 +43,7 @@ class StepwiseModel(Model):
         return {
             "sequence_batching": {
                 "iterative_sequence": True,
-                "max_sequence_idle_microseconds": _microseconds(_A_YEAR),
+                "max_sequence_idle_microseconds": NEVER_IDLE_MICROSECONDS,
                 "oldest": {"max_candidate_sequences": max(_SEQUENCES // self.instances, 1)},
             }
         }

@@ -14,7 +14,9 @@ from asynctriton import (
     NotFoundError,
     Server,
     Spec,
+    Tracing,
     UnavailableError,
+    live_objects,
     model,
 )
 from asynctriton.blocking import Client
@@ -154,3 +156,32 @@ def test_a_forked_child_gets_an_error_and_an_unclosed_client_lets_the_process_ex
         os.wait()
     """)
     assert "survive a fork" in result.stdout and (result.stderr, result.returncode) == ("", 0)
+
+
+def test_more_threads_than_mailboxes_all_get_their_answers(client, probe):
+    def ask(n):
+        return client.infer("echo", {"x": [n]}, parameters={"mode": "hold"})["x_out"].item()
+
+    with ThreadPoolExecutor(100) as pool:
+        answers = pool.map(ask, range(100))
+        wait_until(lambda: live_objects()["requests"] == 100)
+        assert live_objects()["mailboxes"] <= 65
+        probe.let_go()
+        assert list(answers) == list(range(100))
+
+
+def test_a_thread_that_waits_for_admission_gets_its_turn_or_its_timeout(serve, probe):
+    with Client(serve(max_in_flight=1)) as client, ThreadPoolExecutor(2) as pool:
+        held = pool.submit(client.infer, "echo", X, parameters={"mode": "hold"})
+        wait_until(lambda: probe.holding)
+        patient = pool.submit(client.infer, "echo", X)
+        with pytest.raises(TimeoutError):
+            client.infer("echo", X, timeout=0.02)
+        probe.let_go()
+        assert held.result()["x_out"] == patient.result()["x_out"] == 1
+
+
+def test_a_traced_call_gets_its_trace(client):
+    traces = []
+    assert client.infer("echo", X, trace=Tracing(traces.append))["x_out"] == 1
+    assert traces[0].root.model == "echo"

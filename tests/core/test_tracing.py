@@ -93,3 +93,19 @@ async def test_opentelemetry_spans_appear_under_the_callers(server):
     }
     route = next(span for span in spans if span.name == "route")
     assert all(abs(span.start_time - route.start_time) < 5e9 for span in spans)
+
+
+async def test_trace_of_an_ensemble_has_the_error_of_its_streaming_step():
+    @model(inputs={"x": N}, outputs={"y": N})
+    def breaking(x):
+        yield {"y": x}
+        raise ValueError("it broke")
+
+    traces = []
+    flow = ensemble("flow", [breaking], inputs={"x": N}, outputs={"y": N})
+    async with Server(models=[flow], tracing=Tracing(traces.append)) as server:
+        with pytest.raises(TritonError):
+            async for _ in server.stream("flow", {"x": [1]}):
+                pass
+        await eventually(lambda: traces)
+    assert "it broke" in traces[0].error

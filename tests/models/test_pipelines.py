@@ -11,7 +11,6 @@ from support import eventually, write_model
 import asynctriton
 from asynctriton import (
     InternalError,
-    InvalidArgumentError,
     NotFoundError,
     Server,
     Spec,
@@ -148,10 +147,3 @@ async def test_models_call_models_without_waiting_for_admission():
             *(server.infer("recursive", {"x": [0, n]}) for n in (1, 2))
         )
     assert [each["y"].tolist() for each in responses] == [[103, 104], [103, 105]]
-
-
-async def test_a_plain_model_that_calls_itself_is_refused():
-    itself = stage("itself", lambda x: current_context().infer("itself", {"x": x}))
-    async with Server(models=[itself]) as server:
-        with pytest.raises(InvalidArgumentError, match="would wait for itself"):
-            await server.infer("itself", {"x": [1]})

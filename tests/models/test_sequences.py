@@ -12,6 +12,7 @@ from asynctriton import (
     AlreadyExistsError,
     InternalError,
     InvalidArgumentError,
+    SequenceStep,
     Server,
     Spec,
     TritonError,
@@ -209,3 +210,26 @@ async def test_replacing_a_stateful_model_during_a_request_is_safe():
         gate.set()
         assert (await request)["y"] == 5
         await eventually(lambda: asynctriton.live_objects()["models"] == 1)
+
+
+async def test_an_abandoned_sequence_frees_its_slot_and_a_held_one_lasts():
+    @model(
+        inputs={"x": Spec("int64")}, outputs={"y": Spec("int64")}, stateful=True, max_sequences=2
+    )
+    def last(x):
+        state = current_context().state
+        before, state["x"] = state.get("x", 0), int(x)
+        return {"y": before}
+
+    async with (
+        Server(models=[last], sequence_timeout=0.05) as server,
+        server.sequence("last") as held,
+    ):
+        await held.infer({"x": 5})
+        for client in "first", "second":  # The second needs the first one's slot.
+            await server.infer(
+                "last", {"x": 1}, sequence=SequenceStep(client, start=True), timeout=5
+            )
+        with pytest.raises(InvalidArgumentError, match="START flag"):
+            await server.infer("last", {"x": 1}, sequence=SequenceStep("first"))
+        assert (await held.infer({"x": 1}))["y"] == 5

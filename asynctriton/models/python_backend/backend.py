@@ -68,14 +68,6 @@ class LoadedPython(LoadedModel):
             spare[0].close()
         super().close()
 
-    def would_wait_for_itself(self, callee: str, version: int | None) -> bool:
-        return (
-            callee == self.name
-            and version in (None, self.version)
-            and sum(group["count"] for group in self.config["instance_group"]) == 1
-            and not self.signature.decoupled
-        )
-
     def _import(self) -> tuple[Scope, Any]:
         file = self.version_folder / (self.config["default_model_filename"] or "model.py")
         if not file.is_file():

@@ -1,14 +1,13 @@
 """Business logic scripting: what a `model.py` asks of the server that runs it."""
 
-import asyncio
-from collections.abc import Coroutine, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ... import _native, errors
+from ... import errors
 from ..._native import InferenceResponse, Response, Stream
 from ..._native import ModelTensor as Tensor
 from .errors import TritonError, TritonModelException
@@ -40,13 +39,11 @@ class Call:
 
     async def run(self) -> InferenceResponse:
         try:
-            self._check_callee()
             return _answer(await self.host.call(self.model, self.inputs, **self.keywords))
         except _FAILURES as error:
             return _failure(error)
 
     def stream(self) -> Stream:
-        self._check_callee()
         # The model goes on meanwhile, and may reuse its arrays.
         inputs = {
             name: array.copy() if isinstance(array, np.ndarray) else array
@@ -55,25 +52,18 @@ class Call:
         return self.host.stream(self.model, inputs, **self.keywords)
 
     def run_blocking(self) -> InferenceResponse:
-        return self.wait_for(self.run())
-
-    def wait_for[T](self, coroutine: Coroutine[Any, Any, T]) -> T:
         """An async `execute` may block too: the loop that it stalls is its own."""
-        return asyncio.run_coroutine_threadsafe(coroutine, self.host.loop).result()
-
-    def _check_callee(self) -> None:
-        jobs = _native.current_jobs.get()
-        if jobs and jobs[0].model.would_wait_for_itself(self.model, self.keywords["version"]):
-            raise errors.InvalidArgumentError(
-                f"model {self.model!r} has one instance, so it would wait for itself"
-            )
+        try:
+            return _answer(self.host.blocking_infer(self.model, self.inputs, **self.keywords))
+        except _FAILURES as error:
+            return _failure(error)
 
 
 class ResponseIterator:
     """The responses of a decoupled call. Dropping it cancels the request."""
 
     def __init__(self, call: Call) -> None:
-        self._wait_for = call.wait_for
+        self._wait_for = call.host.wait_for
         self._stream: Stream | None = None
         self._last: InferenceResponse | None = None
         self._wait_for(self._open(call))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from ..._native import Response, Stream
+from ..._native import Job, Response, Stream, current_jobs
 from ...threads import in_thread
 from ..loading import LoadedModel
 from .failures import Failure
@@ -21,6 +21,9 @@ class ServingProcess(Process):
         self._streams: dict[int, Stream] = {}
         self._metrics: dict[bytes, tuple[Any, dict[str, Callable[[float], object]]]] = {}
         super().__init__(loaded.name)
+
+    def lent_jobs(self) -> list[Job]:
+        return []
 
     def on_ask(self, key: int, service: str, *arguments: object) -> None:
         answering = self._answer(key, getattr(self, f"_serve_{service}"), arguments)
@@ -63,13 +66,18 @@ class ServingProcess(Process):
         except Exception as error:
             self.control.send("answer", key, Failure(error.with_traceback(None)))
 
+    def _name_the_caller(self) -> None:
+        if self.loaded.blocks_on_calls:  # Then a call holds up all that the worker has.
+            current_jobs.set(self.lent_jobs())
+
     async def _serve_infer(self, model: str, inputs: Any, keywords: dict[str, Any]) -> Response:
-        response: Response = await self.loaded.host.call(model, inputs, **keywords)
-        return response
+        self._name_the_caller()
+        return await self.loaded.host.call(model, inputs, **keywords)
 
     async def _serve_open_stream(
         self, key: int, model: str, inputs: Any, keywords: dict[str, Any]
     ) -> None:
+        self._name_the_caller()
         stream = self.loaded.host.stream(model, inputs, **keywords)
         self._streams[key] = await stream.__aenter__()
 

@@ -62,6 +62,9 @@ class Worker(ServingProcess):
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         super().__init__(loaded)
 
+    def lent_jobs(self) -> list[Job]:
+        return [lent.job for lent in self.jobs.copy().values()]
+
     def submit(self, jobs: list[Job]) -> bool:
         """Lends the worker a group of jobs. Says whether it was alive to take them."""
         if self._sequences is not None and self._is_stateful and self.death is None:
