@@ -24,7 +24,8 @@ lint: $(VENV)/all-installed
 	$(INSTALL) --group lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	$(BIN)/mypy asynctriton
+	$(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml asynctriton._native
 	$(BIN)/lint-imports --no-logo
 
 $(BIN)/python:
