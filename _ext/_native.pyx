@@ -61,7 +61,7 @@ from asynctriton.errors import (
     suggest,
 )
 from asynctriton.forms import Chunks, PerHostPolicy, Raw, SequenceStep, top_k
-from asynctriton.spec import STRING_KINDS, datatype_of, dtype_of
+from asynctriton.spec import STRING_KINDS as _STRING_KINDS, datatype_of, dtype_of
 from asynctriton.values import to_array
 
 cnp.import_array()
@@ -99,6 +99,7 @@ include "trace.pxi"       # what Triton reports of a traced request
 include "placement.pxi"   # a request's inputs and outputs, on their devices
 include "call.pxi"        # a request, as the caller sees it
 include "stream.pxi"      # a call's responses, one at a time
+include "sequences.pxi"   # the open sequences of our stateful models
 include "dispatcher.pxi"  # all the calls of one server
 include "blocking.pxi"    # a call from a thread with no loop
 include "window.pxi"      # the calls of one map

@@ -4,6 +4,7 @@ cdef extern from "Python.h":
     void set_exception "PyErr_SetObject"(object, object)
 
 
+@cython.internal
 cdef class Pending:
     """A coroutine that ends with a Response."""
 

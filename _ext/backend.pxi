@@ -42,6 +42,7 @@ def set_loader(loader):
 
 
 @cython.final
+@cython.internal
 cdef class Instance:
     cdef ModelInstance* handle  # Triton's. NULL once finalised, which open jobs can outlive.
     cdef object model

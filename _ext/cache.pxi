@@ -65,6 +65,7 @@ cdef public Error* TRITONCACHE_CacheLookup(
 
 
 @cython.final
+@cython.internal
 cdef class CacheIndex:
     """The cached responses of one load of one model, the least recently used first."""
 

@@ -109,7 +109,7 @@ cdef class Call(Pending):
             ))
         has_timeout = self.options is not None and self.options.timeout is not None
         if has_timeout and not self.is_over and self.mailbox.loop is not None:
-            self.timer = self.mailbox.loop.call_later(self.options.timeout, self.expire)
+            self.timer = self.mailbox.loop.call_later(self.options.timeout, self._expire)
 
     cdef int submit(self) except -1:
         global entry_to_look_up
@@ -151,6 +151,8 @@ cdef class Call(Pending):
         for payload in self.payloads:
             add_input(request, payload)
         if self.options is not None:
+            if self.options.sequence_id is not None and self.route.never_idles_out:
+                self.options.correlation_id = self.options.alias = self.dispatcher.sequences.alias_for(self)
             self.options.apply(request)
         if self.route.reaches_our_backend:
             check(triton.InferenceRequestSetIntParameter(request, CALL_PARAMETER, self.serial))
@@ -273,7 +275,7 @@ cdef class Call(Pending):
             timer.cancel()
         return 0
 
-    def expire(self):
+    def _expire(self):
         if self.timer is not None:
             self.time_out()
 
@@ -295,8 +297,8 @@ cdef class Call(Pending):
         del calls[self.serial]
         if self.options is None or self.options.sequence_id is None:  # For `closing_call`.
             self.payloads = None
-        elif self.options.sequence is not None and self.route.never_idles_out and self.flight.saw_final:
-            self.dispatcher.note_step(self)
+        elif self.options.alias is not None:
+            self.dispatcher.sequences.note_landing(self)
         trace, self.trace = self.trace, None
         if trace is not None and trace.buffer.size:
             if self.failed_step is not None:

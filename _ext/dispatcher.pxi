@@ -14,7 +14,7 @@ cdef class Dispatcher:
     cdef int64_t stream_buffer
     cdef public object default_device  # For outputs. None for the host.
     cdef public dict routes
-    cdef dict loose_sequences  # By model and id, the last call of each that may be abandoned, and its end.
+    cdef readonly Sequences sequences
     cdef object tracing
     cdef int64_t trace_every
     cdef int64_t untraced      # Calls since the last sampled one.
@@ -29,7 +29,7 @@ cdef class Dispatcher:
         self.routes = {}
         self.mailboxes = {}
         self.spare_mailboxes = []
-        self.loose_sequences = {}
+        self.sequences = Sequences()
         self.refusal = "the server is not started: use `async with Server(...)` or `await start()`"
 
     def open(self, uintptr_t server, int64_t stream_buffer, tracing=None):
@@ -171,25 +171,6 @@ cdef class Dispatcher:
         for call in self.calls_to(model):
             (<Call>call).cancel_with(UnavailableError(reason))
 
-    cdef int note_step(self, Call call) except -1:
-        """Remembers a sequence that its caller manages, and that Triton would never time out."""
-        key = call.model, call.options.sequence_id
-        if call.options.sequence_flags & SEQUENCE_END:
-            self.loose_sequences.pop(key, None)
-        else:
-            self.loose_sequences[key] = call, now_ns()
-        return 0
-
-    def take_loose_sequences(self, double idle_for, model=None):
-        """The calls that would end those that have been idle for so many seconds."""
-        steps = self.loose_sequences.copy()
-        cdef uint64_t now = now_ns()
-        keys = [
-            key for key, (_, ended) in steps.items()
-            if model in (None, key[0]) and (now - <uint64_t>ended) / 1e9 >= idle_for
-        ]
-        return [step[0].closing_call() for key in keys if (step := self.loose_sequences.pop(key, None))]
-
     def reclaim(self):
         """Deletes requests whose callbacks an ensemble lost. No model may still be able to run them."""
         cdef Call call
@@ -206,6 +187,6 @@ cdef class Dispatcher:
         for mailbox in list(self.mailboxes.values()):
             self.drop(mailbox)
         self.spare_mailboxes = []
-        self.loose_sequences.clear()
+        self.sequences = Sequences()
         self.server = NULL
         return True

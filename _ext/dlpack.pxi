@@ -139,6 +139,7 @@ cdef int place_from_dlpack(dl_device) except? -1:
 
 
 @cython.final
+@cython.internal
 cdef class Import:
     """Another library's tensor, until it is dropped."""
 

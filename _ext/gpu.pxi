@@ -1,4 +1,5 @@
 @cython.final
+@cython.internal
 cdef class Lane:
     """A stream and an event, for one wait or one set of copies, so that none holds up another.
 
@@ -98,6 +99,7 @@ cdef class Lane:
 
 
 @cython.final
+@cython.internal
 cdef class Gpu:
     """Owns one GPU's streams, events and cached blocks, from first use until the server closes."""
 

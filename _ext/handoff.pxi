@@ -37,6 +37,7 @@ cdef Handoffs handoffs
 
 
 @cython.final
+@cython.internal
 cdef class TritonThread:
     """A thread of Triton's that can be bound to a core while it waits."""
 
@@ -78,6 +79,7 @@ cdef class TritonThread:
 
 
 @cython.final
+@cython.internal
 cdef class Pace:
     """How long the calls on one instance's thread take, which decides where it wakes."""
 

@@ -1,4 +1,5 @@
 @cython.final
+@cython.internal
 cdef class Execution:
     """One batch, as Triton's statistics count it."""
 
@@ -42,8 +43,8 @@ cdef class Job:
         backend.RequestId(request, &id)
         self.id = text_of(id) if id[0] else ""
         backend.RequestFlags(request, &self.flags)
-        self.read_sequence_id()
         self.read_parameters()
+        self.read_sequence_id()
         self.read_wanted()
         self.rows = first_length(request, self.signature) if self.signature.max_batch_size else 1
         return 0
@@ -51,7 +52,9 @@ cdef class Job:
     cdef int read_sequence_id(self) except -1:
         cdef uint64_t number
         cdef const char* text
-        if succeeds(backend.RequestCorrelationId(self.request, &number)):
+        if self.call is not None and self.call.options is not None and self.call.options.alias is not None:
+            self.sequence_id = self.call.options.sequence_id
+        elif succeeds(backend.RequestCorrelationId(self.request, &number)):
             self.sequence_id = number or None
         elif succeeds(backend.RequestCorrelationIdString(self.request, &text)):
             self.sequence_id = text_of(text)

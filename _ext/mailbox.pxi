@@ -43,6 +43,7 @@ cdef void post(Inbox* inbox, Event* first, Event* last) noexcept nogil:
 
 @cython.final
 @cython.freelist(256)
+@cython.internal
 cdef class Waiter:
     """As much of a future as a task needs.
 
@@ -97,6 +98,7 @@ cdef class Waiter:
 
 
 @cython.final
+@cython.internal
 cdef class Mailbox:
     """Carries events from Triton's threads to one event loop, or to whichever blocked thread borrows it."""
 

@@ -1,5 +1,6 @@
 @cython.final
 @cython.freelist(64)
+@cython.internal
 cdef class Options:
     """The keywords of a request. Most requests have none, and skip all of this."""
 
@@ -13,6 +14,8 @@ cdef class Options:
     cdef object sequence
     cdef object trace
     cdef object sequence_id
+    cdef object alias             # What Triton knows the sequence by, if not by its id.
+    cdef bint opens_sequence      # The alias is new with this request.
     cdef uint32_t sequence_flags
     cdef bint only_ends_sequence  # Our backend frees the state, and doesn't call the model.
 
@@ -47,6 +50,8 @@ cdef class Options:
                 self.join_sequence(self.sequence.id, self.sequence.start, self.sequence.end)
             if self.sequence_id is not None:
                 self.correlation_id = correlation_id(self.sequence_id)
+                if not isinstance(self.sequence_id, str):
+                    self.sequence_id = self.correlation_id  # A plain int.
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"model {signature.name!r}, {error}") from None
         if self.version is not None:

@@ -14,6 +14,7 @@ cdef enum:
 @cython.final
 @cython.no_gc
 @cython.freelist(256)
+@cython.internal
 cdef class Payload:
     """A checked value, laid out as Triton reads it."""
 

@@ -137,6 +137,7 @@ cdef dict last_stagings = {}
 
 
 @cython.final
+@cython.internal
 cdef class Placement:
     """Gets a call's inputs to its model, and its outputs to their devices.
 

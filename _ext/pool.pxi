@@ -302,6 +302,7 @@ pthread_atfork(lock_arenas, unlock_arenas, unlock_arenas)
 
 @cython.final
 @cython.freelist(256)
+@cython.internal
 cdef class Buffer:
     """One reference on a block. It is the base of the arrays that lie there."""
 

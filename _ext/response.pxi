@@ -48,7 +48,7 @@ cdef class Response:
     def __len__(self):
         return len(self.arrays)
 
-    def get(self, name, default=None):
+    def get(self, name, default=None, /):
         return self.arrays.get(name, default)
 
     def keys(self):

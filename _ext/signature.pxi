@@ -17,6 +17,7 @@ cdef tuple shape_tuple(const int64_t* shape, Py_ssize_t rank):
 
 
 @cython.final
+@cython.internal
 cdef class Port:
     """One input or output of a model, with its shape as Triton has it."""
 

@@ -48,6 +48,7 @@ cdef class Stream:
 
 @cython.final
 @cython.no_gc
+@cython.internal
 cdef class Read(Pending):
     """The coroutine behind one `anext`. A buffered response needs no trip through the loop."""
 

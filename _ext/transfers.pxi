@@ -47,10 +47,11 @@ cdef object copy_of(value, int place):
 cdef bint is_numeric_array(value) except -1:
     # Lists and scalars have no type until a model gives them one.
     is_array = any([hasattr(value, name) for name in ("__array__", "__array_interface__")])
-    return is_array and np.asanyarray(value).dtype.kind not in STRING_KINDS
+    return is_array and np.asanyarray(value).dtype.kind not in _STRING_KINDS
 
 
 @cython.final
+@cython.internal
 cdef class Move:
     """One value on its way to a place. It is made on the caller's thread, and may run on any."""
 
@@ -91,18 +92,18 @@ cdef class Move:
         return self.source
 
 
-def run_moves(dict moves):
+def _run_moves(dict moves):
     for name in moves:
         moves[name] = (<Move>moves[name]).run()
 
 
-async def run_moves_off_loop(dict moves):
+async def _run_moves_off_loop(dict moves):
     # The results go through `moves`, since a future would keep them for another turn of the loop.
     if any([(<Move>move).blocks() for move in moves.values()]):
         # If the task is cancelled, the thread still holds the memory until the copies end.
-        await asyncio.wrap_future(devices.waiting_room().submit(run_moves, moves))
+        await asyncio.wrap_future(devices.waiting_room().submit(_run_moves, moves))
     else:
-        run_moves(moves)
+        _run_moves(moves)
     moved = moves.copy()
     moves.clear()
     return moved
@@ -130,8 +131,8 @@ async def to_device(value, device):
     """
     if not isinstance(value, Mapping):
         move = Move(value, devices.place_of(device), "the array", False)
-        return (await run_moves_off_loop({None: move}))[None]
-    moved = dict(value) | await run_moves_off_loop(plan_moves(value, device))
+        return (await _run_moves_off_loop({None: move}))[None]
+    moved = dict(value) | await _run_moves_off_loop(plan_moves(value, device))
     if type(value) is not Response:
         return moved
     response = Response(moved, value.model, value.version, value.id, value.parameters, like=value)
@@ -169,7 +170,7 @@ cdef class on_device:
         moves = plan_moves(self.values, self.device)
         self.originals = {name: (<Move>move).value for name, move in moves.items()}
         self.origins = {name: (<Move>move).origin for name, move in moves.items()}
-        self.values.update(await run_moves_off_loop(moves))
+        self.values.update(await _run_moves_off_loop(moves))
         return self.mapping
 
     async def __aexit__(self, kind, error, traceback):
@@ -177,7 +178,7 @@ cdef class on_device:
         self.originals = None
         try:
             if kind is None:
-                back = await run_moves_off_loop({
+                back = await _run_moves_off_loop({
                     name: Move(self.values[name], self.origins[name], repr(name), True) for name in back
                 })
         finally:

@@ -5,6 +5,7 @@ cdef enum:
 
 @cython.final
 @cython.freelist(256)
+@cython.internal
 cdef class Slot:
     """One request of a window, and the callback of its call."""
 

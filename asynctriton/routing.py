@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from . import _native
 from .cache import cache_entries
-from .models.definition import NEVER_IDLE_MICROSECONDS, Definition
+from .models.definition import NEVER_IDLE_MICROSECONDS, OWN_BACKEND, Definition
 from .models.loading import signature_from
 from .options import Options
 
@@ -23,14 +23,15 @@ def build_route(
 ) -> _native.Route:
     latest = versions[max(versions)]
     reached = [*versions.values(), *steps]
-    is_stateful = any("sequence_batching" in each for each in reached)
+    sequenced = [each for each in reached if "sequence_batching" in each]
+    is_stateful = bool(sequenced)
     return _native.Route(
         [signature_from(config, version, definition) for version, config in versions.items()],
         admission,
         reaches_our_backend=any(each["backend"] in our_backends for each in reached),
         is_stateful=is_stateful,
         has_text_ids=any(map(_has_text_ids, reached)),
-        never_idles_out=any(map(_never_idles_out, reached)),
+        never_idles_out=is_stateful and all(map(_is_our_stateful_model, sequenced)),
         cancelling=_cancelling(latest, steps, our_backends),
         drops_parameters=bool(steps) and not is_stateful,
         has_labels=any(out.get("label_filename") for each in reached for out in each["output"]),
@@ -54,9 +55,14 @@ def _cancelling(
     return "at once"
 
 
-def _never_idles_out(config: Config) -> bool:
-    limit = config.get("sequence_batching", {}).get("max_sequence_idle_microseconds", 0)
-    return int(limit) >= NEVER_IDLE_MICROSECONDS
+def _is_our_stateful_model(config: Config) -> bool:
+    """As `@model(stateful=True)` makes it, with no timeout and no input that carries the id."""
+    sequencing = config["sequence_batching"]
+    return (
+        config["backend"] == OWN_BACKEND
+        and int(sequencing["max_sequence_idle_microseconds"]) >= NEVER_IDLE_MICROSECONDS
+        and not (sequencing.get("control_input") or sequencing.get("iterative_sequence"))
+    )
 
 
 def _has_text_ids(config: Config) -> bool:

@@ -172,7 +172,7 @@ def end_sequences(host: Host, model: str | None = None) -> None:
         for (dispatcher, name, _), sequence in _open.copy().items()
         if dispatcher is host.dispatcher and model in (None, name)
     ]
-    loose = host.dispatcher.take_loose_sequences(0, model)
+    loose = host.dispatcher.sequences.take_abandoned(0, model)
 
     async def end() -> None:
         _start_each(loose)
@@ -185,7 +185,7 @@ def end_sequences(host: Host, model: str | None = None) -> None:
 
 def end_abandoned_sequences(host: Host, timeout: float) -> None:
     """A caller that manages its own sequence, such as an HTTP client, may go and never end it."""
-    if calls := host.dispatcher.take_loose_sequences(timeout):
+    if calls := host.dispatcher.sequences.take_abandoned(timeout):
         host.loop.call_soon_threadsafe(_start_each, calls)
 
 

@@ -1,6 +1,7 @@
 """Helpers that tests import by name."""
 
 import asyncio
+import ctypes
 import os
 import subprocess
 import sys
@@ -17,6 +18,21 @@ async def eventually(condition, seconds=10):
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         await asyncio.sleep(0.001)
+
+
+class _MallocCounts(ctypes.Structure):
+    _fields_ = [
+        ("before", ctypes.c_size_t * 7),
+        ("in_use", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    ]
+
+
+def allocated_bytes():
+    """What malloc has handed out from its heaps, which is where Triton's own objects lie."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = _MallocCounts
+    return mallinfo().in_use
 
 
 def run_python(code, *arguments, timeout=60, **keywords):

@@ -2,10 +2,11 @@ import asyncio
 import gc
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
-from support import eventually, probe_config, write_model
+from support import allocated_bytes, eventually, probe_config, write_model
 
 import asynctriton
 from asynctriton import (
@@ -233,3 +234,80 @@ async def test_an_abandoned_sequence_frees_its_slot_and_a_held_one_lasts():
         with pytest.raises(InvalidArgumentError, match="START flag"):
             await server.infer("last", {"x": 1}, sequence=SequenceStep("first"))
         assert (await held.infer({"x": 1}))["y"] == 5
+
+
+@pytest.mark.one_loop
+async def test_finished_sequences_leave_no_memory_in_triton():
+    """It would keep about 85 bytes for each id."""
+
+    @model(**SCALARS, stateful=True)
+    def own_id(x):
+        return {"y": current_context().requests[0].sequence_id}
+
+    async def run_many(ids):
+        for each in ids:
+            async with server.sequence("own_id", each) as sequence:
+                assert (await sequence.infer({"x": 1}))["y"] == each
+
+    async with Server(models=[own_id]) as server:
+        await run_many(range(1, 500))
+        before = allocated_bytes()
+        await run_many(range(500, 4500))
+        assert allocated_bytes() - before < 4000 * 30
+
+
+@pytest.mark.parametrize("end", [False, True])
+async def test_a_request_that_triton_refuses_leaves_its_sequence_as_it_was(end):
+    @model(**SCALARS, stateful=True, max_batch_size=4)
+    def counting(x):
+        [request] = current_context().requests
+        request.state["calls"] = request.state.get("calls", 0) + 1
+        return {"y": [request.state["calls"]]}
+
+    async def step(id, rows=1, **flags):
+        response = await server.infer(
+            "counting", {"x": [0] * rows}, sequence=SequenceStep(id, **flags)
+        )
+        return response["y"].item()
+
+    async with Server(models=[counting]) as server:
+        assert await step("mine", start=True) == 1
+        with pytest.raises(InvalidArgumentError, match="batch-size 1"):
+            await step("mine", rows=2, end=end)
+        assert await step("other", start=True, end=True) == 1
+        assert await step("mine") == 2
+
+
+@pytest.mark.parametrize("batch", [0, 2])
+async def test_state_is_freed_when_a_queued_request_is_cancelled(batch):
+    gate, running, kept = threading.Event(), threading.Event(), []
+
+    @model(**SCALARS, stateful=True, max_batch_size=batch)
+    def keeping(x):
+        for request in current_context().requests:
+            kept.append(weakref.ref(request.state.setdefault("big", np.zeros(1))))
+        if x.all():
+            running.set()
+            gate.wait()
+        return {"y": x}
+
+    async def impatient(started):
+        async with server.sequence("keeping") as sequence:
+            await sequence.infer({"x": 0})
+            await started.wait()
+            await eventually(running.is_set)
+            with pytest.raises(TimeoutError):
+                await sequence.infer({"x": 0}, timeout=0.02)
+            await started.wait()
+            await asyncio.sleep(0.05)  # Triton meets the cancel before it meets the end.
+
+    async with Server(models=[keeping]) as server, server.sequence("keeping") as slow:
+        async with asyncio.TaskGroup() as group:
+            barrier = asyncio.Barrier(9)
+            for _ in range(8):
+                group.create_task(impatient(barrier))
+            await barrier.wait()
+            group.create_task(slow.infer({"x": 1}))
+            await barrier.wait()
+            gate.set()
+        await eventually(lambda: sum(each() is not None for each in kept) == 1, 2)
