@@ -45,7 +45,7 @@ cdef class Payload:
             self.rank = port.rank
         if not port.accepts(self.shape, self.rank):
             raise port.shape_error(shape_tuple(shape, rank))
-        return 0
+        return port.check_row_count(self.shape[0])
 
     cdef int hold(self, Buffer buffer, size_t size) except -1:
         self.owner = buffer

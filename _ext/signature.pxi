@@ -30,12 +30,14 @@ cdef class Port:
     cdef int64_t dims[MAX_RANK]  # With the batch axis, and -1 where any length will do.
     cdef bint is_input
     cdef bint has_rows           # The first axis is the batch.
+    cdef int64_t max_rows
     cdef bint is_scalar          # The last axis is there only because Triton needs one.
     cdef bint is_text            # A model gets str, not bytes.
     cdef bint is_optional
     cdef bint is_checked         # If not, a value brings its own type and shape.
 
-    def __cinit__(self, str role, str model, str name, spec, bint has_rows, bint is_checked):
+    def __cinit__(self, str role, str model, str name, spec, int64_t max_rows, bint is_checked):
+        cdef bint has_rows = max_rows > 0
         self.name = sys.intern(name)  # So that a lookup by a literal compares no text.
         self.encoded_name = name.encode()
         self.label = f"{role} {name!r} of model {model!r}"
@@ -43,6 +45,7 @@ cdef class Port:
         self.dtype = numpy_dtype(self.datatype)
         self.is_input = role == "input"
         self.has_rows = has_rows
+        self.max_rows = max_rows
         self.is_scalar = not spec.shape and is_checked
         self.is_text = spec.dtype is str
         self.is_optional = spec.optional or not is_checked
@@ -62,6 +65,14 @@ cdef class Port:
             if self.dims[axis] != shape[axis] and self.dims[axis] != -1:
                 return False
         return True
+
+    cdef int check_row_count(self, int64_t rows) except -1:
+        if self.is_input and self.has_rows and not 1 <= rows <= self.max_rows:
+            raise InvalidArgumentError(
+                f"{self.label}: expected 1 to {self.max_rows} rows (its max_batch_size), got {rows}"
+                + ("; server.map splits larger requests" if rows else "")
+            )
+        return 0
 
     cdef object shape_error(self, tuple came):
         expected = shape_tuple(self.dims, self.rank - self.is_scalar)
@@ -109,11 +120,11 @@ cdef class Signature:
         self.inputs = inputs
         self.outputs = outputs
         self.input_ports = tuple([
-            Port("input", name, key, spec, max_batch_size and key not in unbatched, True)
+            Port("input", name, key, spec, max_batch_size * (key not in unbatched), True)
             for key, spec in inputs.items()
         ])
         self.output_ports = tuple([
-            Port("output", name, key, spec, max_batch_size and key not in unbatched, check_outputs)
+            Port("output", name, key, spec, max_batch_size * (key not in unbatched), check_outputs)
             for key, spec in outputs.items()
         ])
 
@@ -173,12 +184,6 @@ cdef class Signature:
                 continue
             if first is None:
                 first = payload
-            if not 1 <= payload.shape[0] <= self.max_batch_size:
-                raise InvalidArgumentError(
-                    f"{payload.port.label}: expected 1 to {self.max_batch_size} rows (its "
-                    f"max_batch_size), got {payload.shape[0]}"
-                    + ("; server.map splits larger requests" if payload.shape[0] else "")
-                )
             if payload.shape[0] != first.shape[0]:
                 raise InvalidArgumentError(
                     f"{payload.port.label}: expected {first.shape[0]} rows, as in "
