@@ -75,7 +75,10 @@ def bare_app(answer):
 
     async def app(scope, receive, send):
         if scope["type"] == "http":
-            [given] = orjson.loads((await receive())["body"])["inputs"]
+            pieces = [await receive()]
+            while pieces[-1]["more_body"]:
+                pieces.append(await receive())
+            given = orjson.loads(b"".join([each["body"] for each in pieces]))["inputs"][0]
             output = given | {"name": "OUT", "data": await answer(given)}
             body = orjson.dumps({"outputs": [output]}, option=orjson.OPT_SERIALIZE_NUMPY)
             headers = [
