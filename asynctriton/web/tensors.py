@@ -46,7 +46,9 @@ class Datatype:
             return np.array(strings, object)
         if not data.startswith(b"["):
             raise HttpError(400, f"{label}: expected its data to be an array")
-        flat = data.translate(None, b"[] \t\r\n")
+        flat = data[1:-1].strip()
+        if b"[" in flat:
+            flat = flat.translate(None, b"[] \t\r\n")
         _check_count(flat.count(b",") + bool(flat), count, label)
         if len(flat) < _PIECE:
             array = self._numbers(flat, label)
@@ -59,9 +61,9 @@ class Datatype:
     def _numbers(self, flat: bytes, label: str) -> Array:
         values = read_part(self._flat, b"[%b]" % flat, label)
         if self.name == "BF16":
-            return np.array(values, np.float64).astype(self.dtype)
+            return np.fromiter(values, np.float64, len(values)).astype(self.dtype)
         try:
-            return np.array(values, self.dtype)
+            return np.fromiter(values, self.dtype, len(values))
         except OverflowError:
             raise HttpError(400, f"{label} holds a number that does not fit {self.name}") from None
 
@@ -161,7 +163,7 @@ def to_json(array: Array, name: str) -> object:
     if array.dtype.kind != "O":
         return numbers(array)
     try:
-        return [each.decode() for each in array] if array.ndim else array.item().decode()
+        return list(map(bytes.decode, array.tolist())) if array.ndim else array.item().decode()
     except UnicodeDecodeError:
         raise HttpError(
             400, f"output {name!r} is not UTF-8, so JSON can't carry it: ask for binary_data"
