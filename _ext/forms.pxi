@@ -23,6 +23,7 @@ cdef Payload from_form(Payload whole, form, bint snapshot):
         if isinstance(value, (Chunks, PerHostPolicy, Raw)):
             raise InvalidArgumentError(f"{port.label}: {type(value).__name__} can't be nested")
         part = to_payload(port, value, snapshot, is_chunked)
+        part.is_chunk = is_chunked
         shape = shape_tuple(part.shape, part.rank)
         if not whole.parts:
             first = shape

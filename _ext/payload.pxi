@@ -26,6 +26,7 @@ cdef class Payload:
     cdef int rank
     cdef int64_t shape[MAX_RANK]
     cdef list parts         # Pairs of a host policy or None, and a Payload, in place of `data`.
+    cdef bint is_chunk      # It is one of those parts, and has only some of the rows.
     cdef void* destination  # Where a model's output is about to be copied.
 
     cdef int set_shape(self, const int64_t* shape, int rank, bint is_whole) except -1:

@@ -192,15 +192,17 @@ cdef class Placement:
             last_stagings[self.sequence] = self
         return True
 
+    cdef bint may_stay(self, Payload payload) except -1:
+        # The core copies every chunk to a buffer that it frees at once, and waits for no GPU.
+        return payload.port.name in self.gpu_inputs and not payload.is_chunk
+
     cdef bint is_ready(self) except -1:
         cdef Payload payload
         for place in self.places.values():
             if not place_is_open(place):
                 return False
         for payload in self.payloads:
-            if type(payload.owner) is Tensor and not (
-                payload.port.name in self.gpu_inputs and (<Tensor>payload.owner).is_ready()
-            ):
+            if type(payload.owner) is Tensor and not (self.may_stay(payload) and (<Tensor>payload.owner).is_ready()):
                 return False
         return True
 
@@ -217,7 +219,7 @@ cdef class Placement:
                 continue
             tensor = <Tensor>payload.owner
             tensor.wait()
-            if payload.port.name not in self.gpu_inputs:
+            if not self.may_stay(payload):
                 buffer = new_buffer(payload.size)
                 copy_and_wait(tensor.gpu, buffer.block.data, payload.data, payload.size)
                 payload.hold(buffer, payload.size)

@@ -41,6 +41,11 @@ def run_python(code, *arguments, timeout=60, **keywords):
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **keywords)
 
 
+def preloading(library):
+    """The environment with one more library, after any sanitizer's."""
+    return os.environ | {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}"}
+
+
 def write_model(repository, name, config, versions=(1,), files=None):
     """Makes a model's folder, with `files` in each version."""
     for version in versions:

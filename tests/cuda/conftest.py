@@ -1,8 +1,8 @@
-import os
 import subprocess
 from pathlib import Path
 
 import pytest
+from support import preloading
 
 # The fake has to be in a process before Triton's core is, so test_drivers.py starts one for these.
 collect_ignore = ["suite"]
@@ -16,6 +16,6 @@ def with_fake(tmp_path_factory):
     link = "-Wl,-soname,libcuda.so.1,-Bsymbolic"
     command = ["cc", "-O1", "-shared", "-fPIC", "-pthread", link, *sources, "-o", library]
     subprocess.run(command, check=True)
-    environment = os.environ | {"LD_PRELOAD": str(library)}
+    environment = preloading(library)
     environment.pop("CUDA_VISIBLE_DEVICES", None)
     return environment

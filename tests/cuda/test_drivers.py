@@ -30,7 +30,8 @@ ASKING = """
 
 
 def run_suite(environment, *arguments):
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *arguments]
+    options = "-q", "-p", "no:cacheprovider", "--capture=sys"  # A native crash still gets its say.
+    command = [sys.executable, "-m", "pytest", *options, *arguments]
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
