@@ -16,8 +16,7 @@ test-core: $(VENV)/core-installed
 	$(INSTALL) --group test-core
 	$(BIN)/python -m pytest tests/core tests/models $(ARGS)
 
-demo: $(VENV)/core-installed
-	$(INSTALL) --editable ".[text]"
+demo: $(VENV)/text-installed
 	$(BIN)/python examples/similar_sentences.py
 
 lint: $(VENV)/all-installed
@@ -35,9 +34,13 @@ $(VENV)/core-installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
+$(VENV)/text-installed: $(BUILD_INPUTS) | $(BIN)/python
+	$(INSTALL) --editable ".[text]"
+	touch $(VENV)/core-installed $@
+
 $(VENV)/all-installed: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable ".[$(EXTRAS)]" --group test
-	touch $@
+	touch $(VENV)/core-installed $(VENV)/text-installed $@
 
 # With no GPU, the tests run on the fake driver alone, and the rest says why it is skipped.
 .PHONY: gpu
