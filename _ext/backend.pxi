@@ -6,10 +6,8 @@ cdef extern from * nogil:
     extern int __cxa_thread_atexit_impl(void (*)(void *), void *, void *);
     extern void *__dso_handle;
     #define at_thread_exit(function, argument) __cxa_thread_atexit_impl(function, argument, &__dso_handle)
-    static __thread PyObject *this_pace;
     """
     int at_thread_exit(void (*)(void*) noexcept nogil, void*)
-    PyObject* this_pace  # A Pace. Ours, until the thread ends.
 
 cdef extern from "Python.h" nogil:
     enum: PyGILState_LOCKED

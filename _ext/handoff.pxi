@@ -21,17 +21,22 @@ cdef extern from "<sched.h>" nogil:
 cdef extern from "<unistd.h>" nogil:
     int gettid()
 
+cdef extern from * nogil:
+    """
+    static __thread PyObject *this_pace;
+    """
+    PyObject* this_pace  # This thread's Pace, if it runs our backend. Ours, until the thread ends.
+
 cdef enum:
-    QUICK_NS = 100_000      # A longer call may be native code, which should run beside the loop.
+    QUICK_NS = 100_000            # A longer call may be native code, which should run beside the loop.
     NS_FOR_EACH_RESPONSE = 5_000  # Our own share of a call, all of it under the GIL.
-    CROWDED_NS = 500_000    # A yield that loses this much gave the core to some other work.
-    PAUSE_FOR_EACH_LOST = 20
+    CROWDED_NS = 500_000          # A yield that loses this much gave the core to some other work,
+    PAUSE_FOR_EACH_LOST = 20      # so hand-offs stop for this many times as long.
 
 cdef struct Handoffs:
     uint64_t paused_until
     uint64_t first_call_began  # Since the last yield.
     uint64_t last_call_ended
-    uint64_t responses         # That models have ever sent.
 
 cdef Handoffs handoffs
 
@@ -44,7 +49,6 @@ cdef class TritonThread:
     cdef int64_t id          # Zero until it is known, and once it has ended.
     cdef int core            # That it is bound to, or -1.
     cdef cpu_set_t allowed   # What it may use otherwise.
-    cdef bint is_polite      # Its waking doesn't preempt the caller, which still holds the GIL.
 
     def __cinit__(self):
         self.core = -1
@@ -56,26 +60,28 @@ cdef class TritonThread:
             return False
         if self.core == core:
             return True
-        if self.core < 0 and sched_getaffinity(self.id, sizeof(only), &self.allowed):
+        if self.core < 0 and (
+            sched_getscheduler(self.id) != SCHED_OTHER or sched_getaffinity(self.id, sizeof(only), &self.allowed)
+        ):
             return False
-        self.set_polite(True)
         CPU_ZERO(&only)
         CPU_SET(core, &only)
-        if CPU_ISSET(core, &self.allowed) and not sched_setaffinity(self.id, sizeof(only), &only):
-            self.core = core
-        return self.core == core
+        if not CPU_ISSET(core, &self.allowed) or sched_setaffinity(self.id, sizeof(only), &only):
+            return False
+        if self.core < 0:
+            self.set_policy(SCHED_BATCH)  # Or its waking would preempt the caller, which holds the GIL.
+        self.core = core
+        return True
 
     cdef void unbind(self) noexcept:
         if self.core >= 0 and self.id:
             self.core = -1
             sched_setaffinity(self.id, sizeof(cpu_set_t), &self.allowed)
+            self.set_policy(SCHED_OTHER)
 
-    cdef void set_polite(self, bint is_polite) noexcept:
+    cdef void set_policy(self, int policy) noexcept:
         cdef sched_param priority = sched_param(0)
-        if is_polite != self.is_polite and self.id:
-            if sched_getscheduler(self.id) == (SCHED_OTHER if is_polite else SCHED_BATCH):
-                sched_setscheduler(self.id, SCHED_BATCH if is_polite else SCHED_OTHER, &priority)
-                self.is_polite = is_polite
+        sched_setscheduler(self.id, policy, &priority)
 
 
 @cython.final
@@ -86,7 +92,8 @@ cdef class Pace:
     cdef TritonThread thread
     cdef TritonThread batcher  # Which requests pass through first, if the model has one.
     cdef int64_t typical_ns
-    cdef uint64_t began, responses_before
+    cdef uint64_t began
+    cdef int64_t responses     # Sent from this thread since then.
     cdef bint is_quick, is_running
 
     def __cinit__(self):
@@ -96,22 +103,20 @@ cdef class Pace:
 
     cdef void begin_call(self, uint64_t now) noexcept:
         self.is_running = True
-        self.thread.unbind()  # The model sees all its cores, and so do the threads that it starts.
+        self.thread.unbind()  # Neither the model nor a thread that it starts is to inherit any of this.
         self.began = now
-        self.responses_before = handoffs.responses
+        self.responses = 0
         handoffs.first_call_began = handoffs.first_call_began or now
 
     cdef void end_call(self) noexcept:
         self.is_running = False
         cdef uint64_t now = now_ns()
-        cdef int64_t ours = (handoffs.responses - self.responses_before) * NS_FOR_EACH_RESPONSE
+        cdef int64_t ours = self.responses * NS_FOR_EACH_RESPONSE
         cdef int64_t took = min(max(<int64_t>(now - self.began) - ours, 0), <int64_t>8 * QUICK_NS)
         handoffs.last_call_ended = now
         self.typical_ns += (took - self.typical_ns) // 16
         self.is_quick = self.typical_ns < QUICK_NS and now > handoffs.paused_until
         if not self.is_quick:
-            self.thread.set_polite(False)
-            self.batcher.set_polite(False)
             self.batcher.unbind()
 
 
@@ -135,7 +140,8 @@ cdef void yield_core() noexcept:
             with nogil:
                 sched_yield()
     cdef uint64_t now = now_ns()
-    cdef uint64_t ended = handoffs.last_call_ended if handoffs.last_call_ended else now
-    cdef int64_t lost = now - began - (ended - handoffs.first_call_began if handoffs.first_call_began else 0)
+    cdef int64_t lost = now - began
+    if handoffs.first_call_began:
+        lost -= (handoffs.last_call_ended or now) - handoffs.first_call_began
     if lost > CROWDED_NS:
         handoffs.paused_until = now + PAUSE_FOR_EACH_LOST * min(lost, <int64_t>100 * CROWDED_NS)

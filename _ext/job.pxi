@@ -239,7 +239,8 @@ cdef class Job:
         if not self.is_open() or self.caller_has_final():
             return self.conclude(NULL, NULL, False) if final else 0
         cdef Reply* reply
-        handoffs.responses += 1
+        if this_pace:
+            (<Pace>this_pace).responses += 1
         check(backend.ResponseNewFromFactory(&reply, self.factory))
         try:
             fill_reply(reply, payloads, self.wanted, pairs)

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 
 from .errors import InvalidArgumentError
 
+SEQUENCE_START, SEQUENCE_END = 1, 2
+"""Triton's flags on a request."""
+
 
 @dataclass(frozen=True)
 class Chunks:

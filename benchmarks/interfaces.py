@@ -85,8 +85,8 @@ class Poster:
         self.file = self.socket.makefile("rb")
 
     def __call__(self, name, body):
-        head = f"POST /v2/models/{name}/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
-        self.socket.sendall(f"{head}\r\n\r\n".encode() + body)
+        head = f"POST /v2/models/{name}/infer HTTP/1.1\r\nHost: localhost"
+        self.socket.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
         assert b" 200 " in self.file.readline()
         while (line := self.file.readline()) != b"\r\n":
             if line.startswith(b"content-length"):

@@ -26,7 +26,9 @@ async def refuses(says, call):
         answer = error
     assert says in str(answer), (says, answer)
 
-@model(inputs={"x": Spec("float32", (-1,))}, outputs={"y": Spec("float32", (-1,))}, max_batch_size=4)
+ROW = Spec("float32", (-1,))
+
+@model(inputs={"x": ROW}, outputs={"y": ROW}, max_batch_size=4)
 def m(x):
     return {"y": x}
 

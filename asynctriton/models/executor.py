@@ -7,9 +7,8 @@ from typing import Any
 
 from .._native import Job
 from ..errors import InvalidArgumentError
+from ..forms import SEQUENCE_END, SEQUENCE_START
 from .loading import LoadedDefinition
-
-_SEQUENCE_START, _SEQUENCE_END = 1, 2
 
 
 class FunctionExecutor:
@@ -55,10 +54,10 @@ class FunctionExecutor:
 
     def _attach_state(self, job: Job) -> bool:
         states = self.loaded.states
-        if job.flags & _SEQUENCE_START:
+        if job.flags & SEQUENCE_START:
             states[job.sequence_id] = {}
         job.state = states.setdefault(job.sequence_id, {})
-        if job.flags & _SEQUENCE_END or job.sequence_id is None:
+        if job.flags & SEQUENCE_END or job.sequence_id is None:
             del states[job.sequence_id]
         if job.only_ends_sequence:
             job.finish()

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, cast
 from .._native import Job, current_jobs
 from ..core.log import logger
 from ..errors import InternalError
+from ..forms import SEQUENCE_START
 from .active import ActiveRequest, StepRequests
 from .loading import LoadedDefinition
 
 if TYPE_CHECKING:
     from .stepwise import StepwiseModel
 
-_SEQUENCE_START = 1
 _HANDOVER_SECONDS = 0.0001
 
 
@@ -172,7 +172,7 @@ class IterativeExecutor(StepExecutor):
 
     def execute(self, jobs: list[Job]) -> None:
         for job in jobs:  # Triton keeps a sequence on one instance.
-            if job.flags & _SEQUENCE_START or job.sequence_id is None:
+            if job.flags & SEQUENCE_START or job.sequence_id is None:
                 self._accept(job)
             else:
                 self._calls.put(functools.partial(self._welcome_back, job))

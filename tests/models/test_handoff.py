@@ -1,8 +1,10 @@
 """A quick model's thread wakes on its caller's core, and nothing that the model does can tell."""
 
+import asyncio
 import os
-import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -14,57 +16,57 @@ NUMBER = {"inputs": {"x": Spec("int32")}, "outputs": {"y": Spec("int32")}}
 pytestmark = pytest.mark.skipif(len(CORES) < 2, reason="there is no other core")
 
 
-async def ask_until(server, name, condition):
-    """A crowded machine turns hand-offs off for a while, so this is patient."""
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        await server.infer(name, {"x": 1})
-
-
 def bound_threads():
-    threads = map(int, os.listdir("/proc/self/task"))  # noqa: PTH208
-    return [thread for thread in threads if os.sched_getaffinity(thread) != CORES]
+    with suppress(ProcessLookupError):
+        threads = [int(each.name) for each in Path("/proc/self/task").iterdir()]
+        return [thread for thread in threads if os.sched_getaffinity(thread) != CORES]
 
 
-def policy_of_this_thread():
-    return os.sched_getscheduler(0)
+def scheduling():
+    return os.sched_getscheduler(0), os.sched_getaffinity(0)
+
+
+async def ask_until_bound(server, name):
+    """A crowded machine turns hand-offs off for a while, so this is patient."""
+    async with asyncio.timeout(30):
+        while True:
+            async with server.stream(name, {"x": 1}) as responses:
+                is_bound = bound_threads()
+                await anext(responses)
+            if is_bound:
+                return
 
 
 @pytest.mark.parametrize("batch", [0, 8])
-async def test_quick_model_still_sees_every_core(batch):
-    seen = []
+async def test_neither_a_quick_model_nor_its_caller_is_left_on_one_core(batch):
+    usual, seen = scheduling(), []
 
     @model(**NUMBER, max_batch_size=batch)
     def quick(x):
-        seen.append((policy_of_this_thread(), os.sched_getaffinity(0)))
+        seen.append(scheduling())
         return {"y": x}
 
     async with Server(models=[quick]) as server:
-        await ask_until(server, "quick", lambda: seen and seen[-1][0] == os.SCHED_BATCH)
-        assert all(cores == CORES for _, cores in seen)
-        assert os.sched_getaffinity(0) == CORES
-        assert policy_of_this_thread() == os.SCHED_OTHER
+        await ask_until_bound(server, "quick")
+        assert all(each == usual for each in [*seen, scheduling()])
 
 
-async def test_model_that_turns_slow_runs_beside_its_caller_again():
-    is_slow = threading.Event()
-    policies = []
+async def test_a_model_that_turns_slow_runs_beside_its_caller_again():
+    pause = [0]
 
     @model(**NUMBER, max_batch_size=8)
     def changing(x):
-        policies.append(policy_of_this_thread())
-        if is_slow.is_set():
-            time.sleep(0.002)
+        if pause[0]:
+            time.sleep(pause[0])
         return {"y": x}
 
     async with Server(models=[changing]) as server:
-        await ask_until(server, "changing", bound_threads)  # Its batcher stays bound.
-        is_slow.set()
+        await ask_until_bound(server, "changing")
+        pause[0] = 0.002
         for _ in range(8):
             await server.infer("changing", {"x": 1})
-        assert policies[-1] == os.SCHED_OTHER
-        assert not bound_threads()
+        async with server.stream("changing", {"x": 1}):
+            assert not bound_threads()
 
 
 async def test_affinity_that_a_model_chose_is_kept():
@@ -78,5 +80,6 @@ async def test_affinity_that_a_model_chose_is_kept():
         return {"y": x}
 
     async with Server(models=[choosy]) as server:
-        await ask_until(server, "choosy", lambda: len(seen) == 2000)
+        for _ in range(2000):
+            await server.infer("choosy", {"x": 1})
     assert all(cores == chosen for cores in seen)

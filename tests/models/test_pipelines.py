@@ -147,3 +147,17 @@ async def test_models_call_models_without_waiting_for_admission():
             *(server.infer("recursive", {"x": [0, n]}) for n in (1, 2))
         )
     assert [each["y"].tolist() for each in responses] == [[103, 104], [103, 105]]
+
+
+async def test_closing_frees_a_request_whose_release_an_ensemble_has_lost(serve):
+    """It loses it when a native step fails while another step runs."""
+    gate = threading.Event()
+    slow = stage("slow", lambda x: gate.wait() and {"b": x}, target="b")
+    native = Step("echo", inputs={"x": "x"}, outputs={"x_out": "a"})
+    fork = ensemble("fork", [native, slow], inputs={"x": N}, outputs={"a": N, "b": N})
+    async with serve(models=[slow, fork]) as server:
+        with pytest.raises(InternalError, match="told to fail"):
+            await server.infer("fork", {"x": [1]}, parameters={"mode": "error", "count": 1})
+        gate.set()
+        assert (await server.infer("fork", {"x": [2]}))["a"] == 2
+    assert not any(asynctriton.live_objects().values())

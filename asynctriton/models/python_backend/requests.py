@@ -9,11 +9,10 @@ from typing import Any
 from ..._native import InferenceResponse, InferenceResponseSender, Job, Responder
 from ..._native import ModelTensor as Tensor
 from ...errors import shorten
-from ...forms import SequenceStep
+from ...forms import SEQUENCE_END, SEQUENCE_START, SequenceStep
 from . import scripting
 from .errors import TritonModelException, as_text
 
-SEQUENCE_START, SEQUENCE_END = 1, 2
 RELEASE_ALL, RELEASE_RESCHEDULE = 1, 2
 MEMORY_GPU, MEMORY_CPU = 0, 1
 

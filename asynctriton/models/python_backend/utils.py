@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ... import forms
 from ..._native import InferenceResponse as InferenceResponse
 from ..._native import InferenceResponseSender as InferenceResponseSender
 from ..._native import ModelTensor
@@ -27,8 +28,8 @@ from .scripting import ResponseIterator as ResponseIterator
 from .scripting import calling_model
 
 Tensor = ModelTensor
-TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = requests.SEQUENCE_START
-TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = requests.SEQUENCE_END
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = forms.SEQUENCE_START
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = forms.SEQUENCE_END
 TRITONSERVER_REQUEST_RELEASE_ALL = requests.RELEASE_ALL
 TRITONSERVER_REQUEST_RELEASE_RESCHEDULE = requests.RELEASE_RESCHEDULE
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..._native import Job, gather, scatter
 from ...errors import InternalError, TritonError
+from ...forms import SEQUENCE_END, SEQUENCE_START
 from ..loading import LoadedModel
 from .failures import Failure
 from .services import ServingProcess
@@ -17,7 +18,6 @@ from .services import ServingProcess
 if TYPE_CHECKING:
     from .executor import WorkerExecutor
 
-_SEQUENCE_START, _SEQUENCE_END = 1, 2
 _STUCK_SECONDS = 0.25
 
 type Parameters = dict[str, Any] | None
@@ -181,12 +181,12 @@ class Worker(ServingProcess):
         return [job.inputs() for job in jobs]
 
     def _has_state(self, job: Job, sequences: set[object]) -> bool:
-        if job.flags & _SEQUENCE_START or job.sequence_id is None:
+        if job.flags & SEQUENCE_START or job.sequence_id is None:
             sequences.add(job.sequence_id)
         if job.sequence_id not in sequences:
             job.fail(InternalError("the sequence's state was lost when its worker process died"))
             return False
-        if job.flags & _SEQUENCE_END:
+        if job.flags & SEQUENCE_END:
             sequences.discard(job.sequence_id)
         return True
 
