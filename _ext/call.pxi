@@ -69,6 +69,8 @@ cdef class Call(Pending):
         self.signature = self.route.latest
         if self.options is not None:
             self.signature = self.options.check(self.route)
+        if self.route.never_idles_out and (self.options is None or self.options.sequence_id is None):
+            raise InvalidArgumentError(f"model {self.model!r} is stateful: call it through server.sequence()")
         self.payloads = self.signature.read_inputs(self.inputs, snapshot)
         self.placement = placement_for(self)
         self.inputs = None

@@ -5,9 +5,9 @@ a dependency. ASYNCTRITON_CORE names a local copy of that wheel, or is "none" to
 """
 
 import hashlib
-import mmap
 import os
 import platform
+import runpy
 import shutil
 import subprocess
 import sys
@@ -15,6 +15,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+REPAIRS = Path(__file__).with_name("repairs.py")
 REQUIREMENT = "nvidia-pytriton==0.7.0"
 SHA256 = {
     "x86_64": "21f063ff93bb426d0c06b7a55e7eb9efcfe62c0dddd9a908e9877e18710128df",
@@ -23,12 +24,6 @@ SHA256 = {
 OLDEST_GLIBC = (2, 35)
 # Only the Python backend and the tritonserver program need these.
 LEFT_OUT = ("libpython3", "libarchive", "libacl", "libb64", "libbz2", "liblz4")
-# The core keeps 1,000 spare batches, and frees any more while its batcher holds their lock, which
-# corrupts the heap. This raises that constant to 2**31: its offset, its bytes, and the new bytes.
-SPARE_BATCHES = {
-    "x86_64": (0x2E05B3, "e8030000", "ffffff7f"),
-    "aarch64": (0x2730D4, "0a7d80d2", "eaffafd2"),
-}
 
 
 def check_machine(compiler: str) -> None:
@@ -53,11 +48,12 @@ def embed_core(runtime: Path, compiler: list[str]) -> None:
     loader = runtime / "lib/libtritonserver.so"
     if source == "none":
         shutil.rmtree(runtime, ignore_errors=True)
-    elif not loader.exists():
+    elif not loader.exists() or loader.stat().st_mtime < REPAIRS.stat().st_mtime:
+        shutil.rmtree(runtime, ignore_errors=True)
         with tempfile.TemporaryDirectory() as scratch:
             _unpack(Path(source) if source else _download(Path(scratch)), runtime)
         [core] = loader.parent.glob("libtritonserver-*.so")
-        _keep_spare_batches(core)
+        runpy.run_path(str(REPAIRS))["repair"](core)
         _link_loader(loader, core, compiler)
 
 
@@ -88,13 +84,6 @@ def _unpack(wheel: Path, runtime: Path) -> None:
                 continue
             target.parent.mkdir(parents=True, exist_ok=True)
             target.write_bytes(archive.read(str(member)))
-
-
-def _keep_spare_batches(core: Path) -> None:
-    offset, old, new = SPARE_BATCHES[platform.machine()]
-    with core.open("r+b") as file, mmap.mmap(file.fileno(), 0) as code:
-        assert code[offset : offset + 4].hex() == old
-        code[offset : offset + 4] = bytes.fromhex(new)
 
 
 def _link_loader(loader: Path, core: Path, compiler: list[str]) -> None:

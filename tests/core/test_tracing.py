@@ -7,7 +7,16 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from support import eventually
 
 import asynctriton.opentelemetry
-from asynctriton import Server, Spec, Tracing, TritonError, current_context, ensemble, model
+from asynctriton import (
+    SequenceStep,
+    Server,
+    Spec,
+    Tracing,
+    TritonError,
+    current_context,
+    ensemble,
+    model,
+)
 
 N = Spec("int32", (-1,))
 
@@ -56,13 +65,16 @@ async def test_an_ensembles_trace_has_its_steps_and_their_tensors(server):
 
 async def test_failed_and_refused_requests_free_their_traces():
     traces = []
-    stateful = model(name="s", inputs={"y": N}, outputs={"z": N}, stateful=True)(second.function)
+    stateful = model(name="s", inputs={"y": N}, outputs={"z": N}, stateful=True, max_batch_size=2)(
+        second.function
+    )
     async with Server(models=[first, stateful], tracing=Tracing(traces.append)) as server:
-        for name, inputs in ("first", {"x": [0]}), ("s", {"y": [0]}):
-            with pytest.raises(TritonError):
-                await server.infer(name, inputs)
+        with pytest.raises(TritonError):
+            await server.infer("first", {"x": [0]})
+        with pytest.raises(TritonError):
+            await server.infer("s", {"y": [[0], [0]]}, sequence=SequenceStep(1, start=True))
         await eventually(lambda: len(traces) == 2)
-    assert "ZeroDivisionError" in traces[0].error and "correlation ID" in traces[1].error
+    assert "ZeroDivisionError" in traces[0].error and "batch-size 1" in traces[1].error
 
 
 async def test_one_request_in_every_few_is_sampled():

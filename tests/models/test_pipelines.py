@@ -1,20 +1,23 @@
 """Ensembles, and models that call other models."""
 
 import asyncio
+import platform
 import threading
 import weakref
 
 import numpy as np
 import pytest
-from support import eventually, write_model
+from support import eventually, probe_config, write_model
 
 import asynctriton
 from asynctriton import (
     InternalError,
+    InvalidArgumentError,
     NotFoundError,
     Server,
     Spec,
     Step,
+    TritonError,
     current_context,
     ensemble,
     model,
@@ -149,15 +152,61 @@ async def test_models_call_models_without_waiting_for_admission():
     assert [each["y"].tolist() for each in responses] == [[103, 104], [103, 105]]
 
 
-async def test_closing_frees_a_request_whose_release_an_ensemble_has_lost(serve):
-    """It loses it when a native step fails while another step runs."""
-    gate = threading.Event()
-    slow = stage("slow", lambda x: gate.wait() and {"b": x}, target="b")
-    native = Step("echo", inputs={"x": "x"}, outputs={"x_out": "a"})
-    fork = ensemble("fork", [native, slow], inputs={"x": N}, outputs={"a": N, "b": N})
-    async with serve(models=[slow, fork]) as server:
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only that core is mended")
+@pytest.mark.parametrize("name", ["fork", "outer"])
+@pytest.mark.parametrize("other", ["python", "native", "full"])
+async def test_a_failing_native_branch_leaks_nothing_and_pins_no_model(serve, name, other):
+    """The other branch ends before the failure, after it, or is never scheduled."""
+    plain = stage("python", lambda x: {"x_out": x}, target="x_out")
+    full = stage("full", plain.function, target="x_out", max_queue_size=1)
+    steps = [
+        Step(model, inputs={"x": "x"}, outputs={"x_out": tensor})
+        for model, tensor in (("echo", "a"), ("echo" if other == "native" else other, "b"))
+    ]
+    tensors = {"inputs": {"x": N}, "outputs": {"a": N, "b": N}}
+    fork = ensemble("fork", steps, **tensors)
+    failing = {"parameters": {"mode": "error", "count": 1}, "timeout": 20}
+    async with serve(models=[plain, full, fork, ensemble("outer", [fork], **tensors)]) as server:
+        for crowd in 1, 10:
+            for _ in range(100):
+                asking = (server.infer(name, {"x": [1]}, **failing) for _ in range(crowd))
+                errors = await asyncio.gather(*asking, return_exceptions=True)
+                assert all(isinstance(error, TritonError) for error in errors)
+        await eventually(lambda: asynctriton.live_objects()["requests"] == 0)
+        assert (await server.infer(name, {"x": [2]}))["a"] == 2
+
+
+async def test_a_branch_that_is_refused_before_the_next_is_scheduled_crashes_nothing(
+    serve, repository
+):
+    write_model(repository, "stateful", probe_config(extra="sequence_batching {}"))
+    first, second = (Step("stateful", inputs={"x": "x"}, outputs={"x_out": each}) for each in "ab")
+    fork = ensemble("fork", [first, second], inputs={"x": N}, outputs={"a": N, "b": N})
+    async with serve(models=[fork]) as server:
+        with pytest.raises(InvalidArgumentError, match="correlation ID"):
+            await server.infer("fork", {"x": [1]})
+        await eventually(lambda: asynctriton.live_objects()["requests"] == 0)
+
+
+async def test_a_failing_native_step_ends_an_endless_stream_before_it(serve):
+    closed = []
+
+    def endless(x):
+        try:
+            while True:
+                yield {"mid": x}
+        finally:
+            closed.append(True)
+
+    steps = (
+        stage("endless", endless, target="mid"),
+        Step("echo", inputs={"x": "mid"}, outputs={"x_out": "y"}),
+    )
+    async with serve(
+        models=[ensemble("chain", steps, inputs={"x": N}, outputs={"y": N})]
+    ) as server:
         with pytest.raises(InternalError, match="told to fail"):
-            await server.infer("fork", {"x": [1]}, parameters={"mode": "error", "count": 1})
-        gate.set()
-        assert (await server.infer("fork", {"x": [2]}))["a"] == 2
-    assert not any(asynctriton.live_objects().values())
+            await anext(
+                server.stream("chain", {"x": [1]}, parameters={"mode": "error", "count": 1})
+            )
+        await eventually(lambda: closed)

@@ -175,7 +175,7 @@ async def test_misuse_is_named(serve):
     async with serve(models=[digits()]) as server:
         with pytest.raises(InvalidArgumentError, match="not stateful"):
             await server.sequence("echo").__aenter__()
-        with pytest.raises(TritonError, match="correlation ID"):
+        with pytest.raises(TritonError, match="server.sequence"):
             await server.infer("digits", {"x": 1})
         with pytest.raises(InvalidArgumentError, match="sequence id"):
             await spell(server, 1, id=0)

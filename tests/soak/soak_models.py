@@ -52,6 +52,11 @@ async def awaiting(x):
     return double(x)
 
 
+@model(**BATCHES)
+def relaying(x):
+    return current_context().infer("plain", {"x": x})
+
+
 @model(**BATCHES, processes=True)
 def in_worker(x):
     if (x[:, 0] == DEADLY).any():
@@ -93,6 +98,6 @@ def total(x):
     return {"sum": state["sum"]}
 
 
-DOUBLERS = [plain, cached, chain, awaiting, in_worker]
+DOUBLERS = [plain, cached, chain, awaiting, relaying, in_worker]
 COUNTERS = [generator, async_generator, steps]
 RELOADED = [plain, cached, awaiting, same, *COUNTERS]
