@@ -71,6 +71,8 @@ include "triton.pxi"      # Triton's function table and errors
 include "driver.pxi"      # CUDA's function table and errors
 include "pool.pxi"        # memory in size classes
 include "signature.pxi"   # what a model takes and gives
+include "numbers.pxi"     # short lists that need no check
+include "strings.pxi"     # the layout of BYTES tensors
 include "payload.pxi"     # values to tensors' bytes, and back
 include "forms.pxi"       # inputs in pieces
 include "parameters.pxi"  # typed parameters, both ways
