@@ -178,6 +178,7 @@ cdef public Error* TRITONBACKEND_ModelInstanceExecute(
     ModelInstance* handle, Request** requests, uint32_t count
 ) noexcept nogil:
     cdef void* state
+    cdef bint owes_turn
     cdef Factory* pin  # The core crashes if the model is deleted before this call has returned.
     if not this_pace:
         adopt_thread()
@@ -185,6 +186,9 @@ cdef public Error* TRITONBACKEND_ModelInstanceExecute(
     backend.ResponseFactoryNew(&pin, requests[0])
     with gil:
         execute(<Instance>state, <Pace>this_pace, requests, count)
+        owes_turn = (<Pace>this_pace).end_call()
+    if owes_turn:
+        sched_yield()
     return backend.ResponseFactoryDelete(pin)
 
 
@@ -213,5 +217,4 @@ cdef int execute(Instance instance, Pace pace, Request** requests, uint32_t coun
     except BaseException as error:
         for job in jobs:
             job.fail(error)
-    pace.end_call()
     return 0

@@ -30,11 +30,14 @@ cdef extern from * nogil:
 cdef enum:
     QUICK_NS = 100_000            # A longer call may be native code, which should run beside the loop.
     NS_FOR_EACH_RESPONSE = 5_000  # Our own share of a call, all of it under the GIL.
+    MODELS_TURN_NS = 250_000      # Then the caller reads the responses, while they are in its cache.
     CROWDED_NS = 500_000          # A yield that loses this much gave the core to some other work,
     PAUSE_FOR_EACH_LOST = 20      # so hand-offs stop for this many times as long.
 
 cdef struct Handoffs:
     uint64_t paused_until
+    bint is_yielding           # A caller is waiting for its core,
+    int yielded_core           # which is this one.
     uint64_t first_call_began  # Since the last yield.
     uint64_t last_call_ended
 
@@ -108,7 +111,8 @@ cdef class Pace:
         self.responses = 0
         handoffs.first_call_began = handoffs.first_call_began or now
 
-    cdef void end_call(self) noexcept:
+    cdef bint end_call(self) noexcept:
+        """Says whether the caller has waited long enough for its core."""
         self.is_running = False
         cdef uint64_t now = now_ns()
         cdef int64_t ours = self.responses * NS_FOR_EACH_RESPONSE
@@ -118,6 +122,10 @@ cdef class Pace:
         self.is_quick = self.typical_ns < QUICK_NS and now > handoffs.paused_until
         if not self.is_quick:
             self.batcher.unbind()
+        return (
+            handoffs.is_yielding and now - handoffs.first_call_began > MODELS_TURN_NS
+            and handoffs.yielded_core == sched_getcpu()
+        )
 
 
 cdef bint summon_quick(list paces) noexcept:
@@ -135,10 +143,12 @@ cdef bint summon_quick(list paces) noexcept:
 cdef void yield_core() noexcept:
     cdef uint64_t began = now_ns()
     handoffs.first_call_began = handoffs.last_call_ended = 0
+    handoffs.is_yielding, handoffs.yielded_core = True, sched_getcpu()
     for _ in range(2):  # The first turn may go to a batcher.
         if not handoffs.first_call_began:
             with nogil:
                 sched_yield()
+    handoffs.is_yielding = False
     cdef uint64_t now = now_ns()
     cdef int64_t lost = now - began
     if handoffs.first_call_began:
