@@ -178,7 +178,7 @@ cdef public Error* TRITONBACKEND_ModelInstanceExecute(
     ModelInstance* handle, Request** requests, uint32_t count
 ) noexcept nogil:
     cdef void* state
-    cdef bint owes_turn
+    cdef Turn turn
     cdef Factory* pin  # The core crashes if the model is deleted before this call has returned.
     if not this_pace:
         adopt_thread()
@@ -186,9 +186,8 @@ cdef public Error* TRITONBACKEND_ModelInstanceExecute(
     backend.ResponseFactoryNew(&pin, requests[0])
     with gil:
         execute(<Instance>state, <Pace>this_pace, requests, count)
-        owes_turn = (<Pace>this_pace).end_call()
-    if owes_turn:
-        sched_yield()
+        turn = (<Pace>this_pace).end_call()
+    take_turn(turn)
     return backend.ResponseFactoryDelete(pin)
 
 
@@ -210,8 +209,10 @@ cdef int execute(Instance instance, Pace pace, Request** requests, uint32_t coun
             continue
         execution.rows += job.rows
         jobs.append(job)
-        if pace.is_quick and job.call is not None:
-            job.call.route.add_pace(pace)
+        if job.call is not None:
+            pace.mail_since = pace.mail_since or unread_since(job.call.mailbox.inbox)
+            if pace.is_quick:
+                job.call.route.add_pace(pace)
     try:
         instance.execute(jobs)
     except BaseException as error:

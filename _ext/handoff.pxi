@@ -20,6 +20,7 @@ cdef extern from "<sched.h>" nogil:
 
 cdef extern from "<unistd.h>" nogil:
     int gettid()
+    int usleep(unsigned)
 
 cdef extern from * nogil:
     """
@@ -31,10 +32,15 @@ cdef enum:
     QUICK_NS = 100_000            # A longer call may be native code, which should run beside the loop.
     NS_FOR_EACH_RESPONSE = 5_000  # Our own share of a call, all of it under the GIL.
     MODELS_TURN_NS = 250_000      # Then the caller reads the responses, while they are in its cache.
-    CROWDED_NS = 500_000          # A yield that loses this much gave the core to some other work,
-    PAUSE_FOR_EACH_LOST = 20      # so hand-offs stop for this many times as long.
+    SAVED_NS = 20_000             # By a hand-off, for each request.
+    NOISE_NS = 200_000            # A yield that loses more gave the core to some other work.
+    MOST_CREDIT_NS = 5_000_000
+    PAUSE_FOR_EACH_LOST = 20      # Once losses outweigh savings, hand-offs stop this many times as long.
+    STARVED_NS = 2_000_000        # A caller whose mail waits this long is not getting the GIL.
+    REST_MICROSECONDS = 50
 
 cdef struct Handoffs:
+    int64_t credit             # Time saved, less time lost.
     uint64_t paused_until
     bint is_yielding           # A caller is waiting for its core,
     int yielded_core           # which is this one.
@@ -42,6 +48,12 @@ cdef struct Handoffs:
     uint64_t last_call_ended
 
 cdef Handoffs handoffs
+
+# What a model's thread does for its caller between two calls.
+cdef enum Turn:
+    GO_ON
+    YIELD  # The caller waits for this core.
+    REST   # It waits on another, and is too slow to catch the GIL in the moment that it is free.
 
 
 @cython.final
@@ -97,6 +109,8 @@ cdef class Pace:
     cdef int64_t typical_ns
     cdef uint64_t began
     cdef int64_t responses     # Sent from this thread since then.
+    cdef uint64_t mail_since   # When the caller's oldest unread mail came, or zero.
+    cdef uint64_t rested
     cdef bint is_quick, is_running
 
     def __cinit__(self):
@@ -108,11 +122,10 @@ cdef class Pace:
         self.is_running = True
         self.thread.unbind()  # Neither the model nor a thread that it starts is to inherit any of this.
         self.began = now
-        self.responses = 0
+        self.responses = self.mail_since = 0
         handoffs.first_call_began = handoffs.first_call_began or now
 
-    cdef bint end_call(self) noexcept:
-        """Says whether the caller has waited long enough for its core."""
+    cdef Turn end_call(self) noexcept:
         self.is_running = False
         cdef uint64_t now = now_ns()
         cdef int64_t ours = self.responses * NS_FOR_EACH_RESPONSE
@@ -122,10 +135,12 @@ cdef class Pace:
         self.is_quick = self.typical_ns < QUICK_NS and now > handoffs.paused_until
         if not self.is_quick:
             self.batcher.unbind()
-        return (
-            handoffs.is_yielding and now - handoffs.first_call_began > MODELS_TURN_NS
-            and handoffs.yielded_core == sched_getcpu()
-        )
+        if handoffs.is_yielding and handoffs.yielded_core == sched_getcpu():
+            return YIELD if now - handoffs.first_call_began > MODELS_TURN_NS else GO_ON
+        if self.mail_since and now - max(self.mail_since, self.rested) > STARVED_NS:
+            self.rested = now
+            return REST
+        return GO_ON
 
 
 cdef bint summon_quick(list paces) noexcept:
@@ -137,6 +152,7 @@ cdef bint summon_quick(list paces) noexcept:
         if pace.is_quick and not pace.is_running and pace.thread.bind(core):
             pace.batcher.bind(core)
             is_near = True
+    handoffs.credit = min(handoffs.credit + is_near * SAVED_NS, <int64_t>MOST_CREDIT_NS)
     return is_near
 
 
@@ -153,5 +169,15 @@ cdef void yield_core() noexcept:
     cdef int64_t lost = now - began
     if handoffs.first_call_began:
         lost -= (handoffs.last_call_ended or now) - handoffs.first_call_began
-    if lost > CROWDED_NS:
-        handoffs.paused_until = now + PAUSE_FOR_EACH_LOST * min(lost, <int64_t>100 * CROWDED_NS)
+    if lost > NOISE_NS:
+        handoffs.credit -= min(lost, <int64_t>2 * MOST_CREDIT_NS)
+    if handoffs.credit < 0:
+        handoffs.paused_until = now - PAUSE_FOR_EACH_LOST * handoffs.credit
+        handoffs.credit = 0
+
+
+cdef inline void take_turn(Turn turn) noexcept nogil:
+    if turn == YIELD:
+        sched_yield()
+    elif turn == REST:
+        usleep(REST_MICROSECONDS)

@@ -14,6 +14,7 @@ cdef struct Inbox:
     pthread_mutex_t mutex
     Event* first
     Event* last
+    uint64_t since      # When `first` came.
     int fd
     int64_t references  # The mailbox's, and one for each thread that is about to write to `fd`.
 
@@ -31,6 +32,7 @@ cdef void post(Inbox* inbox, Event* first, Event* last) noexcept nogil:
     cdef bint was_empty = not inbox.first
     if was_empty:
         inbox.first = first
+        inbox.since = now_ns()
         add_atomically(&inbox.references, 1)
     else:
         inbox.last.next = first
@@ -39,6 +41,13 @@ cdef void post(Inbox* inbox, Event* first, Event* last) noexcept nogil:
     if was_empty:
         eventfd_write(inbox.fd, 1)
         release_inbox(inbox)
+
+
+cdef uint64_t unread_since(Inbox* inbox) noexcept nogil:
+    lock(&inbox.mutex)
+    cdef uint64_t since = inbox.since if inbox.first else 0
+    unlock(&inbox.mutex)
+    return since
 
 
 @cython.final

@@ -83,3 +83,20 @@ async def test_affinity_that_a_model_chose_is_kept():
         for _ in range(2000):
             await server.infer("choosy", {"x": 1})
     assert all(cores == chosen for cores in seen)
+
+
+async def test_a_model_that_always_wants_the_gil_still_lets_responses_through():
+    calls = []
+
+    @model(**NUMBER)
+    def busy(x):
+        calls.append(sum(range(20_000)))
+        return {"y": x}
+
+    async def calls_made_by_its_answer():
+        await server.infer("busy", {"x": 1})
+        return len(calls)
+
+    async with Server(models=[busy]) as server:
+        counts = await asyncio.gather(*(calls_made_by_its_answer() for _ in range(500)))
+    assert len(set(counts)) >= 10
