@@ -155,7 +155,7 @@ cdef class Job:
             self.watcher()
         return 0
 
-    def must_pause(self):
+    cpdef bint must_pause(self) except -1:
         """Whether the reader is too far behind for another response. If so, wait for the watcher."""
         if self.call is None or self.call.is_cancelled:
             return False
@@ -175,6 +175,15 @@ cdef class Job:
     def send(self, outputs, bint final=False):
         """Checks and sends one response. The arrays are copied before it returns."""
         self.respond(model_outputs(self.signature, outputs), final)
+
+    def send_from(self, generator):
+        """Sends a generator's items for one turn. Says whether there may be more to send."""
+        cdef uint64_t turn_ends = now_ns() + TURN_NS
+        for outputs in generator:
+            self.respond(model_outputs(self.signature, outputs), False)
+            if self.is_unwanted() or self.must_pause() or now_ns() > turn_ends:
+                return True
+        return False
 
     def finish(self):
         """Ends the request with no further outputs, or as cancelled if it was."""

@@ -60,7 +60,7 @@ class GeneratorExecutor(FunctionExecutor):
         return turn is not None
 
     def _step(self, turn: _Turn) -> bool:
-        """Takes one item from a generator, and says whether it wants another turn."""
+        """Gives a generator a turn, and says whether it wants another."""
         if turn.job.must_pause():
             self._paused[turn.job] = turn
             if not turn.job.must_pause():  # The reader caught up before we were listening.
@@ -73,11 +73,8 @@ class GeneratorExecutor(FunctionExecutor):
         try:
             if not job.cancelled:
                 with closing(self.function(**job.inputs())) as generator:
-                    for outputs in generator:
-                        job.send(outputs)
+                    while not job.cancelled and job.send_from(generator):
                         yield True
-                        if job.cancelled:
-                            break
             job.finish()
         except BaseException as error:
             job.fail(error)

@@ -1,7 +1,7 @@
 """What a worker has in place of a `Job`, and the two executors that need more than a job."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +72,13 @@ class RemoteJob:
             self._unasked = 0
             self._asked += 1
             self.post("room", self.key, self._asked)
+
+    def send_from(self, generator: Iterator[Any]) -> bool:
+        """A turn here is one item, which costs far more than the turn."""
+        for outputs in generator:
+            self.send(outputs)
+            return True
+        return False
 
     def finish(self) -> None:
         if not self.finished:
