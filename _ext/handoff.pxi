@@ -135,12 +135,11 @@ cdef class Pace:
         self.is_quick = self.typical_ns < QUICK_NS and now > handoffs.paused_until
         if not self.is_quick:
             self.batcher.unbind()
-        if handoffs.is_yielding and handoffs.yielded_core == sched_getcpu():
-            return YIELD if now - handoffs.first_call_began > MODELS_TURN_NS else GO_ON
         if self.mail_since and now - max(self.mail_since, self.rested) > STARVED_NS:
             self.rested = now
             return REST
-        return GO_ON
+        cdef bint has_callers_core = handoffs.is_yielding and handoffs.yielded_core == sched_getcpu()
+        return YIELD if has_callers_core and now - handoffs.first_call_began > MODELS_TURN_NS else GO_ON
 
 
 cdef bint summon_quick(list paces) noexcept:
