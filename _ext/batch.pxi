@@ -130,10 +130,15 @@ cdef char* copy_input(char* cursor, InputView* input) except NULL:
 
 
 cdef list model_outputs(Signature signature, outputs):
+    cdef list payloads
     try:
-        return signature.read_outputs(outputs)
+        payloads = signature.read_outputs(outputs)
     except InvalidArgumentError as error:
         raise InternalError(str(error)) from None  # The fault is the model's, not the caller's.
+    if gpu_count:
+        for payload in payloads:
+            after_every_stream((<Payload>payload).owner)
+    return payloads
 
 
 cdef int fill_reply(Reply* reply, list payloads, list wanted, list parameters) except -1:

@@ -148,6 +148,22 @@ cdef bint pass_dropped(Arena* arena, bint wait) noexcept nogil:
     return not arena.fenced
 
 
+cdef void free_long_dropped(Arena* arena, uint64_t epochs_kept) noexcept nogil:
+    """A timer's fence could spoil a graph capture. Freeing needs none: the driver waits by itself."""
+    cdef Block* stale = NULL
+    cdef int gpu
+    if arena.place == CPU or driver_is_forked or try_lock(&arena.fence_mutex):
+        return
+    lock(&arena.mutex)
+    take_stale(arena, &arena.dropped, epochs_kept, &stale)
+    take_stale(arena, &arena.fenced, epochs_kept, &stale)
+    unlock(&arena.mutex)
+    for gpu in range(0 if arena.fenced else gpu_count):
+        remove_fence(arena, gpu)
+    unlock(&arena.fence_mutex)
+    destroy_blocks(stale)
+
+
 cdef void disown_devices() noexcept nogil:
     """CUDA doesn't survive a fork, but the child may still drop what it inherited."""
     global driver_is_forked

@@ -11,6 +11,7 @@ cdef enum:
     LEGACY_STREAM = 1
     STREAM_NON_BLOCKING = 1
     EVENT_SLEEPS = 1 | 2        # Blocking sync, so that a wait burns no core, and no timing.
+    CAPTURE_RELAXED = 2
     PINNED_PORTABLE = 1
     IPC_LAZY_PEER_ACCESS = 1
     POINTER_MEMORY_TYPE = 2
@@ -29,6 +30,8 @@ cdef struct DriverApi:
     int (*DevicePrimaryCtxRelease)(int device) noexcept nogil
     int (*CtxPushCurrent)(void* context) noexcept nogil
     int (*CtxPopCurrent)(void** context) noexcept nogil
+    int (*CtxSetCurrent)(void* context) noexcept nogil
+    int (*ThreadExchangeStreamCaptureMode)(int* mode) noexcept nogil
     int (*CtxRecordEvent)(void* context, void* event) noexcept nogil
     int (*CtxWaitEvent)(void* context, void* event) noexcept nogil
     int (*MemAlloc)(char**, size_t) noexcept nogil
@@ -73,6 +76,8 @@ cdef int load_driver() except -1:
     bind_to(&cuda.DevicePrimaryCtxRelease, find(b"cuDevicePrimaryCtxRelease"))
     bind_to(&cuda.CtxPushCurrent, find(b"cuCtxPushCurrent"))
     bind_to(&cuda.CtxPopCurrent, find(b"cuCtxPopCurrent"))
+    bind_to(&cuda.CtxSetCurrent, find(b"cuCtxSetCurrent"))
+    bind_to(&cuda.ThreadExchangeStreamCaptureMode, find(b"cuThreadExchangeStreamCaptureMode"))
     bind_to(&cuda.CtxRecordEvent, find(b"cuCtxRecordEvent"))
     bind_to(&cuda.CtxWaitEvent, find(b"cuCtxWaitEvent"))
     bind_to(&cuda.MemAlloc, find(b"cuMemAlloc"))
@@ -133,13 +138,32 @@ cdef void release_context(int gpu) noexcept nogil:
         cuda.DevicePrimaryCtxRelease(gpu_handles[gpu])
 
 
+cdef extern from * nogil:
+    """
+    static __thread int contexts_entered, threads_capture_mode;
+    """
+    int contexts_entered, threads_capture_mode
+
+
 cdef int enter_context(int gpu) noexcept nogil:
     """Makes a retained context current. Pushing leaves the thread's own choice of device alone."""
-    return CUDA_NOT_INITIALIZED if driver_is_forked else cuda.CtxPushCurrent(contexts[gpu])
+    global contexts_entered, threads_capture_mode
+    cdef int result = CUDA_NOT_INITIALIZED if driver_is_forked else cuda.CtxPushCurrent(contexts[gpu])
+    if result:
+        return result
+    if not contexts_entered:  # In the default mode, an allocation or a wait spoils any thread's capture.
+        threads_capture_mode = CAPTURE_RELAXED
+        cuda.ThreadExchangeStreamCaptureMode(&threads_capture_mode)
+    contexts_entered += 1
+    return 0
 
 
 cdef void leave_context() noexcept nogil:
+    global contexts_entered
     cdef void* context
+    contexts_entered -= 1
+    if not contexts_entered:
+        cuda.ThreadExchangeStreamCaptureMode(&threads_capture_mode)
     cuda.CtxPopCurrent(&context)
 
 

@@ -1,3 +1,7 @@
+cdef enum:
+    POLL_NS = 20_000  # A small copy ends sooner than that, and sleeping on an event takes longer.
+
+
 @cython.final
 @cython.internal
 cdef class Lane:
@@ -80,9 +84,13 @@ cdef class Lane:
 
     cdef int wait(self) except -1:
         """Blocks until the event has passed, and gives the lane back."""
-        cdef int result = 0
+        cdef int result = CUDA_NOT_READY
+        cdef uint64_t polls_until = now_ns() + POLL_NS
         with self, nogil:
-            result = cuda.EventSynchronize(self.event)
+            while result == CUDA_NOT_READY and now_ns() < polls_until:
+                result = cuda.EventQuery(self.event)
+            if result == CUDA_NOT_READY:
+                result = cuda.EventSynchronize(self.event)
         self.check(result, "queued work")
         return self.give_back()
 
@@ -212,11 +220,14 @@ def reset_pool(size_t host_cache, host_limit=None, pinned_limit=None, gpu_limit=
 
 
 def trim_pool(uint64_t epochs_kept):
-    """With no epoch kept, it also waits for the blocks that other libraries' streams may be using."""
+    """Frees the blocks that sat idle through that many epochs, or with 0 every idle block."""
     cdef int place
     with nogil:
         for place in range(PINNED, gpu_count):
-            recover_dropped(arena_of(place), epochs_kept == 0)
+            if epochs_kept:
+                free_long_dropped(arena_of(place), epochs_kept)
+            else:
+                recover_dropped(arena_of(place), True)
             if trim_arena(arena_of(place), epochs_kept) and place == CPU:
                 malloc_trim(0)
 

@@ -10,6 +10,7 @@ cdef object gather_on_gpu(list jobs, Port port, str name, InputView* head, int64
     cdef int64_t device
     cdef uint32_t chunk
     cdef Lane lane = take_lane(gpu)
+    lane.check(cuda.CtxSetCurrent(contexts[gpu]), "choosing the model's GPU")  # For its own libraries.
     try:
         for job in jobs:
             find_input((<Job>job).request, head.name, &input)
@@ -29,13 +30,20 @@ cdef int copy_from_gpu(Payload payload) except -1:
     return copy_and_wait(tensor.gpu, payload.destination, payload.data, payload.size)
 
 
+cdef object after_every_stream(value):
+    """A library orders an array after its current stream, which a model may have left on returning."""
+    if type(value) is Tensor and not (<Tensor>value).block and (<Tensor>value).pending is not None:
+        (<Tensor>value).pending.mark_all()
+    return value
+
+
 def borrow_outputs(outputs, str model):
     """Notes the work queued on a model's GPU arrays, so that another thread can answer with them."""
     if not isinstance(outputs, Mapping):
         return outputs
     try:
         return {
-            name: borrow_foreign(value, f"output {name!r} of model {model!r}")
+            name: after_every_stream(borrow_foreign(value, f"output {name!r} of model {model!r}"))
             for name, value in outputs.items()
         }
     except InvalidArgumentError as error:

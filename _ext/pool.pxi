@@ -171,6 +171,18 @@ cdef Block* take_block(Arena* arena, size_t size) noexcept nogil:
     return block if block else find_block(arena, size_class)
 
 
+cdef Block* take_cached_block(Arena* arena, size_t size) noexcept nogil:
+    """Like `take_block`, but NULL where that would have to allocate or wait."""
+    cdef int size_class = size_class_of(size)
+    if size_class >= CLASS_COUNT:
+        return NULL
+    cdef Block* block = reuse_block(arena, size_class)
+    if not block:
+        recover_dropped(arena, False)
+        block = reuse_block(arena, size_class)
+    return block
+
+
 cdef inline Block* shelve(Block* block) noexcept nogil:
     """Caches a block, or returns it if there is no room. Its arena's lock is held."""
     cdef Arena* arena = block.arena
@@ -194,6 +206,7 @@ cdef void release_block(Block* block) noexcept nogil:
     arena.stats.in_use -= block.capacity
     if block.is_exposed:
         arena.stats.cached += block.capacity
+        block.idle_since = arena.epoch
         block.next = arena.dropped
         arena.dropped = block
         block = NULL
@@ -206,24 +219,27 @@ cdef void release_block(Block* block) noexcept nogil:
         recover_dropped(arena, True)
 
 
+cdef void take_stale(Arena* arena, Block** link, uint64_t epochs_kept, Block** stale) noexcept nogil:
+    """Moves the blocks that sat idle through that many epochs off a list, whose newest come first."""
+    cdef Block* block
+    while link[0] and arena.epoch - link[0].idle_since < epochs_kept:
+        link = &link[0].next
+    while link[0]:
+        block = link[0]
+        link[0] = block.next
+        arena.stats.cached -= block.capacity
+        block.next = stale[0]
+        stale[0] = block
+
+
 cdef bint trim_arena(Arena* arena, uint64_t epochs_kept) noexcept nogil:
     """Starts an epoch, and frees the cached blocks that sat idle through the last `epochs_kept`."""
     cdef Block* stale = NULL
-    cdef Block* block
-    cdef Block** link
     cdef int size_class
     lock(&arena.mutex)
-    arena.epoch += 1
     for size_class in range(CLASS_COUNT):
-        link = &arena.cache[size_class]
-        while link[0] and arena.epoch - link[0].idle_since <= epochs_kept:
-            link = &link[0].next
-        while link[0]:
-            block = link[0]
-            link[0] = block.next
-            arena.stats.cached -= block.capacity
-            block.next = stale
-            stale = block
+        take_stale(arena, &arena.cache[size_class], epochs_kept, &stale)
+    arena.epoch += 1
     unlock(&arena.mutex)
     destroy_blocks(stale)
     return stale != NULL

@@ -59,6 +59,8 @@ cdef class Move:
     cdef object source  # A private Tensor, an array, or None if the value is to stay as it is.
     cdef int origin
     cdef int place
+    cdef object copy    # Under way on `lane`, if it could be started early.
+    cdef Lane lane
 
     def __cinit__(self, value, int place, str label, bint may_stay):
         self.value = value
@@ -82,7 +84,33 @@ cdef class Move:
     cdef bint blocks(self) except -1:
         return self.source is not None and (self.origin != self.place or self.origin >= 0)
 
+    cdef int start(self) except -1:
+        """Queues the copy now if nothing about that can block. It then runs while a thread wakes."""
+        cdef bint from_gpu = self.origin >= 0
+        if self.source is None or self.origin == self.place or CPU in (self.origin, self.place):
+            return 0
+        is_ready = (<Tensor>self.source).is_ready() if from_gpu else self.source.flags.c_contiguous
+        if not is_ready or not place_is_open(self.place):
+            return 0
+        cdef Buffer buffer = Buffer.__new__(Buffer)
+        cdef size_t size = self.source.nbytes
+        with nogil:
+            buffer.block = take_cached_block(arena_of(self.place), size)
+        if buffer.block:
+            self.copy = in_buffer(buffer, datatype_of(self.source.dtype), self.source.shape)
+            self.lane = take_lane(self.origin if from_gpu else self.place)
+            self.lane.copy(buffer.block.data, address_of(self.source), size)
+        return 0
+
+    def __del__(self):
+        if self.lane is not None:  # It was cancelled before a thread took it.
+            self.lane.finish()
+
     cdef object run(self):
+        if self.lane is not None:
+            lane, self.lane = self.lane, None
+            lane.finish()
+            return self.copy
         if self.source is None:
             return self.value
         if self.origin != self.place:
@@ -100,6 +128,8 @@ def _run_moves(dict moves):
 async def _run_moves_off_loop(dict moves):
     # The results go through `moves`, since a future would keep them for another turn of the loop.
     if any([(<Move>move).blocks() for move in moves.values()]):
+        for name in moves:
+            (<Move>moves[name]).start()
         # If the task is cancelled, the thread still holds the memory until the copies end.
         await asyncio.wrap_future(devices.waiting_room().submit(_run_moves, moves))
     else:

@@ -128,6 +128,17 @@ class Stream:
         with current(self.gpu):
             call("cuStreamSynchronize", self.handle)
 
+    @contextmanager
+    def capturing(self):
+        """Captures a graph in the strictest mode, and fails if anything spoils it."""
+        with current(self.gpu):
+            mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
+            call("cuStreamBeginCapture", self.handle, mode)
+            try:
+                yield
+            finally:
+                call("cuStreamEndCapture", self.handle)
+
     def precede(self, other):
         with current(self.gpu):
             event = call("cuEventCreate", 2)

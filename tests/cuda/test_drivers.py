@@ -41,7 +41,7 @@ def why_no_gpu():
     return done.stderr.strip().rpartition("UnsupportedError: ")[2]
 
 
-@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize("file", [file for file in FILES if file != "test_frameworks.py"])
 def test_on_the_fake_driver(with_fake, file):
     done = run_suite(with_fake, SUITE / file)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -8,7 +8,8 @@ pthread_mutex_t big_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static Context contexts[MOST_GPUS] = {{0}, {1}};
 static __thread Context *stack[16];
-static __thread int depth;
+static __thread int depth, capture_mode;
+static _Atomic bool capture_is_spoiled;
 
 int violation(int result, const char *function, const char *what) {
   fprintf(stderr, "fake CUDA driver: %s: %s\n", function, what);
@@ -66,6 +67,29 @@ int cuCtxPopCurrent(Context **context) {
   if (!depth) return violation(INVALID_CONTEXT, __func__, "nothing was pushed");
   *context = stack[--depth];
   return OK;
+}
+
+int cuCtxSetCurrent(Context *context) { return stack[(depth = depth ? depth : 1) - 1] = context, OK; }
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+  int previous = capture_mode;
+  capture_mode = *mode;
+  return *mode = previous, OK;
+}
+
+/* As an H100 behaves during a capture in the global mode. */
+bool spoils_capture(bool even_if_relaxed) {
+  enum { RELAXED = 2 };
+  bool spoils = fake_is_capturing && (even_if_relaxed || capture_mode != RELAXED);
+  if (spoils) capture_is_spoiled = true;
+  return spoils;
+}
+
+int cuStreamBeginCapture(Stream *stream, int mode) { return capture_is_spoiled = false, fake_is_capturing = true, OK; }
+
+int cuStreamEndCapture(Stream *stream, void **graph) {
+  fake_is_capturing = false;
+  return capture_is_spoiled ? CAPTURE_INVALIDATED : OK;
 }
 
 int cuCtxGetCurrent(Context **context) { return *context = depth ? stack[depth - 1] : NULL, OK; }

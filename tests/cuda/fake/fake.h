@@ -11,7 +11,8 @@
 enum { MOST_GPUS = 2, GPU_BYTES = 1 << 30 };
 enum {
   OK, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_DEVICE, INVALID_CONTEXT = 201,
-  INVALID_HANDLE = 400, NOT_READY = 600, ILLEGAL_ADDRESS = 700, CAPTURE_UNSUPPORTED = 900
+  INVALID_HANDLE = 400, NOT_READY = 600, ILLEGAL_ADDRESS = 700, CAPTURE_UNSUPPORTED = 900,
+  CAPTURE_INVALIDATED
 };
 
 typedef struct { int gpu, references; } Context;
@@ -34,6 +35,7 @@ int violation(int result, const char *function, const char *what);
 int current_gpu(void);
 int gpu_count(void);
 bool is_in_use(const char *start, size_t size);
+bool spoils_capture(bool even_if_relaxed);
 bool has_memory(int gpu);
 /* Where the host can reach those bytes, or NULL if they leave their allocation. */
 char *reach(const char *address, size_t size);

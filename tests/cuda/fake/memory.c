@@ -49,6 +49,7 @@ static int map(char **address, size_t size, int gpu, int file, Kind kind) {
 
 static int allocate(char **address, size_t size, Kind kind) {
   IN_CONTEXT;
+  if (spoils_capture(false)) return CAPTURE_UNSUPPORTED;
   if (!size) return violation(INVALID_VALUE, __func__, "no bytes were asked for");
   size_t used = 0;
   for (Allocation *each = allocations; each; each = each->next)
@@ -63,6 +64,7 @@ static int allocate(char **address, size_t size, Kind kind) {
 /* The real driver only "may" wait for the work that uses the memory, so this one never does. */
 static int unmap(char *address, Kind kind) {
   IN_CONTEXT;
+  if (spoils_capture(false)) return CAPTURE_UNSUPPORTED;
   Allocation *found = holding(address), **link = &allocations;
   if (!found || found->address != address || found->kind != kind)
     return violation(INVALID_VALUE, __func__, "that is no such allocation");

@@ -144,7 +144,7 @@ int cuStreamWaitEvent(Stream *stream, Event *event, unsigned flags) {
 
 int cuCtxWaitEvent(Context *context, Event *event) {
   LOCKED;
-  return fake_is_capturing ? CAPTURE_UNSUPPORTED : enqueue(NULL, context->gpu, (Work){.after = event->mark});
+  return spoils_capture(true) ? CAPTURE_UNSUPPORTED : enqueue(NULL, context->gpu, (Work){.after = event->mark});
 }
 
 int cuEventCreate(Event **event, unsigned flags) {
@@ -175,15 +175,16 @@ int cuEventRecord(Event *event, Stream *stream) {
 
 int cuCtxRecordEvent(Context *context, Event *event) {
   LOCKED;
-  return fake_is_capturing ? CAPTURE_UNSUPPORTED : record(event, NULL, context->gpu);
+  return spoils_capture(true) ? CAPTURE_UNSUPPORTED : record(event, NULL, context->gpu);
 }
 
 int cuEventQuery(Event *event) {
   IN_CONTEXT;
+  if (spoils_capture(false)) return CAPTURE_UNSUPPORTED;
   return has_passed(event->mark) ? OK : NOT_READY;
 }
 
 int cuEventSynchronize(Event *event) {
   IN_CONTEXT;
-  return wait_for(event->mark);
+  return spoils_capture(false) ? CAPTURE_UNSUPPORTED : wait_for(event->mark);
 }

@@ -2,7 +2,7 @@ import asyncio
 
 import numpy as np
 import pytest
-from gpu_arrays import LONG, GpuArray, Stream, address_of, read
+from gpu_arrays import LONG, GpuArray, Stream, address_of, call, read
 from numpy.testing import assert_array_equal
 
 from asynctriton import InternalError, InvalidArgumentError, Spec, Step, Tensor, ensemble, model
@@ -42,6 +42,34 @@ async def test_a_gpu_model_gets_and_returns_device_tensors(serve, function):
         y = (await server.infer("m", {"x": GpuArray(X, delay=0.02)}, device="cuda"))["y"]
         assert_array_equal(read(y), -X)
         assert "pinned" not in server.pool.stats()
+
+
+class OnAnotherStream(GpuArray):
+    """As in torch after `with torch.cuda.stream(...)`: exporting it orders nothing."""
+
+    def __dlpack__(self, *, stream=None, max_version=None):
+        return super().__dlpack__(stream=-1, max_version=max_version)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_an_output_may_come_from_a_stream_that_the_model_has_left(serve, is_async):
+    def negate(x):
+        return {"y": OnAnotherStream(-read(x), delay=0.05)}
+
+    async def later(x):
+        return negate(x)
+
+    async with serve(models=[on_gpu(later if is_async else negate)]) as server:
+        assert_array_equal((await server.infer("m", {"x": X}))["y"], -X)
+
+
+async def test_a_models_thread_has_its_gpu_current(serve):
+    @on_gpu
+    def has_context(x):
+        return {"y": np.full((len(x), 1), bool(int(call("cuCtxGetCurrent"))), np.float32)}
+
+    async with serve(models=[has_context]) as server:
+        assert (await server.infer("m", {"x": X}))["y"].all()
 
 
 async def test_a_batch_is_gathered_from_every_kind_of_memory_and_scattered_to_each(serve):

@@ -1,13 +1,14 @@
 import ast
 import threading
 
+import numpy as np
 import pytest
 from gpu_arrays import Stream, address_of
 from pool_model import churn
 from support import ROOT, eventually
 from test_docs import BLOCK
 
-from asynctriton import Server, Tensor, engine
+from asynctriton import Server, Tensor, engine, to_device
 
 pytestmark = pytest.mark.one_loop
 
@@ -35,6 +36,23 @@ async def test_idle_device_memory_goes_back_to_the_driver(monkeypatch):
         server.pool.empty(1024, "uint8", "pinned")
         assert [server.pool.stats()[each].cached for each in ("cuda:0", "pinned")] == [1024, 1024]
         await eventually(lambda: not any(each.cached for each in server.pool.stats().values()))
+
+
+async def test_the_idle_timer_spoils_no_graph_capture(monkeypatch):
+    monkeypatch.setattr(engine, "_IDLE_MEMORY_SECONDS", 0)
+    async with Server() as server:
+        exported = [server.pool.empty(1024, "uint8", each) for each in ("cuda", "pinned")]
+        address_of(exported[0])
+        with Stream().capturing():
+            exported.clear()
+            await eventually(lambda: not any(each.cached for each in server.pool.stats().values()))
+
+
+async def test_allocations_copies_and_waits_spoil_no_graph_capture():
+    async with Server():
+        with Stream().capturing():
+            tensor = await to_device(np.arange(1 << 20), "cuda")
+            assert (await tensor.numpy())[-1] == (1 << 20) - 1
 
 
 async def test_at_the_cap_the_cache_makes_room():

@@ -3,6 +3,7 @@ import gc
 import os
 import pickle
 import threading
+from concurrent.futures import Future
 
 import ml_dtypes
 import numpy as np
@@ -19,7 +20,15 @@ from gpu_arrays import (
 )
 from numpy.testing import assert_array_equal
 
-from asynctriton import InvalidArgumentError, Response, Server, Tensor, on_device, to_device
+from asynctriton import (
+    InvalidArgumentError,
+    Response,
+    Server,
+    Tensor,
+    devices,
+    on_device,
+    to_device,
+)
 
 pytestmark = pytest.mark.one_loop
 X = np.arange(1, 25, dtype=np.float32).reshape(2, 3, 4)
@@ -172,6 +181,24 @@ async def test_during_a_graph_capture_dropped_blocks_wait_until_it_ends(pool, fa
     assert address_of(other) != address
     fake.is_capturing = False
     assert address_of(pool.empty(64, "int8", "cuda")) == address
+
+
+async def test_warm_copies_between_pinned_memory_and_the_gpu_are_complete(pool):
+    for factor in range(4):
+        on_gpu = await to_device(await to_device(factor * X, "pinned"), "cuda")
+        assert_array_equal(await on_gpu.to("pinned"), factor * X)
+    assert pool.stats()["cuda:0"].hits
+
+
+async def test_a_copy_that_is_cancelled_before_any_thread_takes_it_still_ends(pool, monkeypatch):
+    pinned = await to_device(X, "pinned")
+    await to_device(pinned, "cuda")
+    monkeypatch.setattr(devices.waiting_room(), "submit", lambda *work: Future())
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(0):
+            await to_device(pinned, "cuda")
+    monkeypatch.undo()
+    assert_array_equal(read(await to_device(-X, "cuda")), -X)
 
 
 async def test_a_cancelled_copy_keeps_its_memory_until_it_ends(pool):
