@@ -1,7 +1,6 @@
 """When each stage of a request happened, as Triton saw it."""
 
 import json
-import logging
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -10,8 +9,9 @@ from numpy.typing import NDArray
 
 from ._native import TraceLog
 from .errors import InvalidArgumentError, check_number, shorten
+from .logs import get_logger
 
-logger = logging.getLogger("asynctriton")
+logger = get_logger("asynctriton")
 
 # In the order of Triton's codes.
 _ACTIVITIES = (

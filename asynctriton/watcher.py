@@ -1,7 +1,6 @@
 """Follows changes to the repositories, which the core won't do while we load models by name."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,11 +10,12 @@ from typing import TYPE_CHECKING
 
 from .errors import TritonError, UnavailableError
 from .folders import is_hidden
+from .logs import get_logger
 
 if TYPE_CHECKING:
     from .engine import Engine
 
-logger = logging.getLogger("asynctriton.watch")
+logger = get_logger("asynctriton.watch")
 
 
 @dataclass

@@ -17,9 +17,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..logs import get_logger
 from .library import Library
 
-logger = logging.getLogger("asynctriton.triton")
+logger = get_logger("asynctriton.triton")
 logger.addHandler(logging.NullHandler())
 
 _LEVELS = {"E": logging.ERROR, "W": logging.WARNING, "I": logging.INFO}

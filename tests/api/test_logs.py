@@ -51,3 +51,19 @@ async def test_the_level_changes_while_the_server_runs(server, caplog):
     with caplog.at_level(logging.CRITICAL, logger.name):
         await eventually(lambda: not is_written(WARN))
         assert is_written(ERROR) and not is_written(VERBOSE)
+
+
+@pytest.mark.parametrize("part", ["Handler", "Filter"])
+async def test_a_handler_or_filter_that_raises_is_reported_and_stops_nothing(serve, capsys, part):
+    class Broken(logging.Handler):
+        def filter(self, record):
+            raise RuntimeError("the collector is down")
+
+    getattr(logger, f"add{part}")(broken := Broken())
+    try:
+        async with serve(log_level="INFO") as server:
+            log_as_a_backend_would(ERROR, "lost")
+            await eventually(lambda: "Message: 'lost'" in capsys.readouterr().err)
+            assert (await server.infer("echo", {"x": [1.0]}))["x_out"] == [1]
+    finally:
+        getattr(logger, f"remove{part}")(broken)

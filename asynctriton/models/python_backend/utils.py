@@ -11,6 +11,7 @@ from ... import forms
 from ..._native import InferenceResponse as InferenceResponse
 from ..._native import InferenceResponseSender as InferenceResponseSender
 from ..._native import ModelTensor
+from ...logs import get_logger
 from ...spec import datatype_of, dtype_of
 from . import requests
 from .config import ModelConfig as ModelConfig
@@ -38,7 +39,7 @@ TRITONSERVER_MEMORY_GPU = requests.MEMORY_GPU
 
 _LENGTH_PREFIX = 4
 
-logger = logging.getLogger("asynctriton.models")
+logger = get_logger("asynctriton.models")
 
 
 class Logger:

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..._native import Job, Response, Stream, current_jobs
+from ...logs import get_logger
 from ...threads import in_thread
 from ..loading import LoadedModel
 from .failures import Failure
@@ -40,7 +41,7 @@ class ServingProcess(Process):
         self.on_ask(-1 - key, "close_stream", key)
 
     def on_log(self, record: dict[str, Any]) -> None:
-        if (logger := logging.getLogger(record["name"])).isEnabledFor(record["levelno"]):
+        if (logger := get_logger(record["name"])).isEnabledFor(record["levelno"]):
             logger.handle(logging.makeLogRecord(record))
 
     def on_metric(self, pickled: bytes, function: str, value: float) -> None:
