@@ -1,5 +1,5 @@
 /* Streams and events. Every copy starts late, even one of pageable memory, so a missing wait gives
- * wrong bytes. A copy that overtakes earlier work on the same bytes is a violation. */
+ * wrong bytes. A copy that starts before earlier work on the same bytes has ended is a violation. */
 #include "fake.h"
 #include <time.h>
 
@@ -52,11 +52,10 @@ bool is_in_use(const char *start, size_t size) {
   return false;
 }
 
-static void copy(Work *work) {
+static void check_order(Work *work) {
   for (Work *each = queue; each != work; each = each->next)
     if (touches(each, work->target, work->size) || overlap(each->target, each->size, work->source, work->size))
       violation(OK, __func__, "it overtook earlier work on the same bytes");
-  memmove(reach(work->target, work->size), reach(work->source, work->size), work->size);
 }
 
 static void remove_work(Work *work) {
@@ -74,7 +73,7 @@ static void *run(void *argument) {
   if (work->function) work->function(work->argument);
   else usleep(COPY_DELAY_MICROSECONDS);
   LOCKED;
-  if (work->size) copy(work);
+  if (work->size) memmove(reach(work->target, work->size), reach(work->source, work->size), work->size);
   remove_work(work);
   start_what_may();
   return NULL;
@@ -87,6 +86,7 @@ static void start_what_may(void) {
     if (each->has_started || !has_passed(each->after) || (before.stream && !has_passed(before))) continue;
     if (each->size || each->function) {
       pthread_t thread;
+      check_order(each);
       each->has_started = true;
       pthread_create(&thread, NULL, run, each);
       pthread_detach(thread);
