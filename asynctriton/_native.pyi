@@ -343,7 +343,6 @@ def fail_jobs(models: Collection[object], reason: str) -> None: ...
 # For model.py files
 
 @disjoint_base
-@disjoint_base
 class ModelTensor:
     def __new__(cls, name: str, numpy_array: Any) -> Self: ...
     @property
