@@ -51,7 +51,8 @@ def block_until_answered(Call call not None):
         call.close()
         raise
     finally:
-        call.dispatcher.spare_mailboxes.append(mailbox)
+        if not mailbox.is_closed:
+            call.dispatcher.spare_mailboxes.append(mailbox)
     return call.result()
 
 

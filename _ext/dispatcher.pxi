@@ -124,7 +124,13 @@ cdef class Dispatcher:
         if loop not in self.mailboxes:
             self.check_open_or_draining()
             self.sweep()
-            self.mailboxes[loop] = Mailbox(loop)
+            mailbox = Mailbox(loop)
+            try:
+                self.check_open_or_draining()  # Other threads have run, and may have closed it.
+            except UnavailableError:
+                mailbox.close()
+                raise
+            self.mailboxes[loop] = mailbox
         self.last_mailbox = self.mailboxes[loop]
         return self.last_mailbox
 

@@ -121,7 +121,10 @@ cdef class Mailbox:
     cdef bint is_closed
 
     def __cinit__(self, loop):
-        cdef int fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        # Not os.eventfd, which lets other threads run between a borrower's checks and its claim.
+        cdef int fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+        if fd < 0:
+            PyErr_SetFromErrno(OSError)
         self.inbox = <Inbox*>calloc(1, sizeof(Inbox))
         if not self.inbox:
             close(fd)

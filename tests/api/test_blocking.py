@@ -1,4 +1,5 @@
 import asyncio
+import resource
 import signal
 import threading
 import time
@@ -159,15 +160,30 @@ def test_a_forked_child_gets_an_error_and_an_unclosed_client_lets_the_process_ex
 
 
 def test_more_threads_than_mailboxes_all_get_their_answers(client, probe):
+    together = threading.Barrier(100)
+
     def ask(n):
+        together.wait()
         return client.infer("echo", {"x": [n]}, parameters={"mode": "hold"})["x_out"].item()
 
     with ThreadPoolExecutor(100) as pool:
         answers = pool.map(ask, range(100))
         wait_until(lambda: live_objects()["requests"] == 100)
-        assert live_objects()["mailboxes"] <= 65
+        mailboxes = live_objects()["mailboxes"]
         probe.let_go()
         assert list(answers) == list(range(100))
+    assert mailboxes <= 65  # 64 to borrow, and the loop's.
+
+
+def test_a_call_that_gets_no_descriptor_fails_alone(client):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        with pytest.raises(OSError, match="Too many open files"):
+            client.infer("echo", X)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert client.infer("echo", X)["x_out"] == 1
 
 
 def test_a_thread_that_waits_for_admission_gets_its_turn_or_its_timeout(serve, probe):

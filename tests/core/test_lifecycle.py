@@ -167,6 +167,22 @@ async def test_several_loops_share_one_server_and_its_limits(serve):
         await asyncio.gather(work(5000), *threads)
 
 
+async def test_a_close_during_a_loops_first_request_leaves_no_mailbox(server):
+    home = asyncio.get_running_loop()
+
+    class OvertakenLoop(asyncio.SelectorEventLoop):
+        def add_reader(self, *arguments):
+            asyncio.run_coroutine_threadsafe(server.aclose(), home).result()
+            super().add_reader(*arguments)
+
+    async def ask():
+        with pytest.raises(UnavailableError, match="closed"):
+            await server.infer("echo", {"x": [1.0]})
+
+    await asyncio.to_thread(asyncio.run, ask(), loop_factory=OvertakenLoop)
+    assert asynctriton.live_objects()["mailboxes"] == 0
+
+
 async def test_requests_of_a_loop_that_has_closed_are_cancelled(server, probe):
     def abandon():
         async def submit():
