@@ -2,13 +2,15 @@
 
 import asyncio
 import json
+import os
 import sys
+import time
 import types
 
 import pytest
 from python_folders import answering, write_python
 
-from asynctriton import Server
+from asynctriton import Server, TritonError
 
 pytestmark = pytest.mark.one_loop
 PICKLED = r"b'chelper\nNAME\n.'"
@@ -89,3 +91,27 @@ async def test_a_reload_sees_an_edited_helper(tmp_path):
         (tmp_path / "a/1/helper.py").write_text("NAME = 'b'")
         await server.load("a")
         assert await ask(server, "a") == "b"
+
+
+async def test_a_reload_sees_a_new_helper_that_left_its_folders_time_alone(tmp_path):
+    folder = write_python(tmp_path, "a", answering("text(__import__('late').NAME)")) / "1"
+    async with Server(tmp_path) as server:
+        with pytest.raises(TritonError, match="late"):
+            await ask(server, "a")
+        times = folder.stat()
+        (folder / "late.py").write_text("NAME = 'b'")
+        os.utime(folder, ns=(times.st_atime_ns, times.st_mtime_ns))
+        await server.load("a")
+        assert await ask(server, "a") == "b"
+    assert not [path for path in sys.path_importer_cache if path.startswith(str(tmp_path))]
+
+
+async def test_models_that_load_together_do_not_race_over_the_import_caches(tmp_path, monkeypatch):
+    # `importlib.invalidate_caches` would have each thread pause, and then delete the same entry.
+    slow = types.SimpleNamespace(invalidate_caches=lambda: time.sleep(0.1))
+    finders = sys.path_importer_cache | {"/slow": slow, "/absent": None}
+    monkeypatch.setattr(sys, "path_importer_cache", finders)
+    for name in "abcd":
+        write_with_helpers(tmp_path, name, WAYS["statement"])
+    async with Server(tmp_path) as server:
+        assert [await ask(server, name) for name in "abcd"] == list("abcd")

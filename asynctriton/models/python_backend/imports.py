@@ -35,7 +35,7 @@ class Scope:
         _scopes[self.name] = self
         if _Finder not in sys.meta_path:
             sys.meta_path.insert(0, _Finder)
-        importlib.invalidate_caches()  # A reload may bring new files.
+        self._forget_listings()  # A reload may bring new files.
 
     def run(self, file: Path) -> ModuleType:
         name = f"{self.name}.{file.stem}"
@@ -72,6 +72,12 @@ class Scope:
                 type(module) is _StandIn and vars(module)["__loader__"].scope is self
             ):
                 del sys.modules[name]
+        self._forget_listings()
+
+    def _forget_listings(self) -> None:
+        # Not `importlib.invalidate_caches`, which fails when two threads call it at once.
+        for path in filter(self.contains, sys.path_importer_cache.copy()):
+            sys.path_importer_cache.pop(path, None)
 
     def _import(
         self,
