@@ -9,7 +9,6 @@ The weights are timm's resnet18.a1_in1k, and the class names those of microsoft/
 import argparse
 import asyncio
 import json
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -19,6 +18,7 @@ import onnx
 import safetensors.numpy
 
 from asynctriton import InvalidArgumentError, Server, Spec, ensemble, onnx_model
+from asynctriton.text.source import fetch
 from asynctriton.vision import IMAGENET_MEAN, IMAGENET_STD, preprocess
 
 
@@ -61,10 +61,7 @@ async def main(pictures, dtype):
 
 
 def download(repository, name):
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # Read on import.
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download(repository, name))
+    return fetch(repository, [name]) / name
 
 
 def resnet18(weights, dtype):

@@ -14,8 +14,12 @@ os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 with needs_extra("text"):
     import huggingface_hub
+    from huggingface_hub import constants
     from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
     from tokenizers import Tokenizer
+
+# Behind a slow mirror, this may be set to decades. Past 24 days, httpcore2 fails to connect.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 86_400)
 
 type Source = str | os.PathLike[str]
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import os
 import runpy
 import sys
 
 import numpy as np
 import pytest
 from parts.texts import AWKWARD, SENTENCES
-from support import ROOT
+from support import ROOT, run_python
 
 from asynctriton import InvalidArgumentError, Server, Spec
 from asynctriton.text import embedder
@@ -66,3 +67,15 @@ def test_the_example_pairs_paraphrases(capsys, monkeypatch):
     assert len(found) == 10
     assert found[::2] == found[1::2]
     assert rate.startswith(f"Embedded {len(SENTENCES)} sentences")
+
+
+def test_the_hub_is_reached_with_a_timeout_that_stands_for_never(tmp_path):
+    code = """
+        from asynctriton.text.source import fetch, read_json
+
+        folder = fetch("Xenova/all-MiniLM-L6-v2", ["*.json"])  # Several, so that it connects anew.
+        print(read_json(folder / "config.json")["hidden_size"])
+    """
+    settings = {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_ETAG_TIMEOUT": str(10**9)}
+    result = run_python(code, env=os.environ | settings)
+    assert result.stdout == "384\n", result.stderr
