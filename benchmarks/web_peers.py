@@ -3,7 +3,6 @@
 import asyncio
 import os
 import sys
-from pathlib import Path
 
 import numpy as np
 import orjson
@@ -29,16 +28,15 @@ class MiniLM:
 
     def __init__(self, threads=0):
         import onnxruntime
-        from huggingface_hub import hf_hub_download
         from tokenizers import Truncation
 
-        from asynctriton.text.source import read_tokenizer
+        from asynctriton.text.source import fetch, read_tokenizer
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        graph = hf_hub_download(MINILM, "onnx/model.onnx")
-        self.session = onnxruntime.InferenceSession(graph, options)
-        tokenizer = read_tokenizer(Path(hf_hub_download(MINILM, "tokenizer.json")).parent)
+        folder = fetch(MINILM, ["onnx/model.onnx", "tokenizer.json"])
+        self.session = onnxruntime.InferenceSession(folder / "onnx/model.onnx", options)
+        tokenizer = read_tokenizer(folder)
         tokenizer.truncation = Truncation(256)
         self.tokenizer = tokenizer.compile()
 
